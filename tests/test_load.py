@@ -36,6 +36,8 @@ def load(tmp_path):
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize(("suffix", "text"), [("yaml", YAML), ("json", JSON), ("toml", TOML)])
 def test_text_is_read_as_typed_in_every_syntax(load, suffix, text, named, encoding):
+    """A trap of parsing: YAML reads `no` as false and `1.10` as 1.1, and lets a key repeat. capneg
+    reads text as typed, and refuses the repeat."""
     content = text.replace("\n", "\r\n").encode(encoding)
     assert load(content, f"coder.{suffix}" if named else "coder") == {
         "agent": "coder",

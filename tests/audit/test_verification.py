@@ -247,6 +247,8 @@ async def test_a_record_that_is_taken_out_shifts_the_rest(stack):
 
 
 async def test_only_an_earlier_export_shows_that_the_stream_was_rolled_back(stack):
+    """A trap of JetStream: a write is acknowledged before it is on the disk. capneg syncs
+    revocations, and voids all grants after a loss. No test cuts the power."""
     async with rewritten(stack, lambda entries: entries[:60]):
         assert online(stack, code=0)["records"] == 60
         found = online(stack, "--against", stack.folder / "whole.jsonl")

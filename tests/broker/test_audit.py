@@ -91,6 +91,8 @@ async def test_attempts_that_race_each_other_share_one_grant(stack, wire, coder)
 
 
 async def test_a_key_used_for_another_request_never_returns_the_first_grant(wire, coder):
+    """A trap of JetStream: a message's id removes duplicates whatever their body, and for two
+    minutes only. capneg derives the id from the request, and refuses older retries."""
     message = wire.negotiation(coder.name, needing(wire))
     await wire.send(message)
     other = await wire.send(wire.again(message) | {"request": needing(wire, "bash:git")})

@@ -44,6 +44,8 @@ async def test_a_malformed_message_is_refused_with_the_cause(wire, coder, change
 
 
 async def test_no_kind_of_message_passes_forged_stale_or_under_another_name(stack, wire, coder):
+    """A trap of NATS: a subscriber does not learn who published. capneg checks a signature on every
+    message, and on every reply."""
     (name,) = await stack.enrol("planner")
     async with wire_agent(stack.creds(name)) as other:
         captured = [other.frame(each) for each in other.one_of_each_kind(coder.name)]
@@ -68,6 +70,8 @@ async def test_no_kind_of_message_passes_forged_stale_or_under_another_name(stac
 
 
 async def test_a_field_that_stands_twice_is_checked_as_it_is_used(wire, planner, coder):
+    """A trap of parsing: in msgspec, the last of two equal keys wins. capneg checks a message as it
+    is used, and refuses such a document."""
     body = json.dumps(wire.negotiation(coder.name, needing(planner))).encode()
     for twice in (
         b'{"agent": "%s", %s' % (planner.name.encode(), body[1:]),
@@ -77,6 +81,7 @@ async def test_a_field_that_stands_twice_is_checked_as_it_is_used(wire, planner,
 
 
 async def test_no_id_may_end_in_a_line_feed(wire):
+    """A trap of parsing: `$` in a pattern lets a last line feed pass. capneg refuses it."""
     for message in (
         wire.message("load", grant_id="0" * 31 + "\n"),
         wire.message("load", grant_id="0" * 32 + "\n"),
@@ -144,6 +149,8 @@ async def test_a_retry_is_not_heard_once_the_audit_could_have_forgotten_its_id(w
 
 
 async def test_rubbish_is_refused(wire, coder):
+    """A trap of parsing: deep nesting raises `RecursionError`, and an integer has no bound. capneg
+    refuses both."""
     sound = json.dumps(wire.negotiation(coder.name, "HERE")).encode()
     bodies = [b"", b"[]", b"\xff\xfe", b'{"v": 1e999}', b'{"nonce": "\xff"}', b"[" * 100_000]
     for request in (b"[" * 100_000 + b"]" * 100_000, b"9" * 10_000, b'{"a":1,"a":2}', b'"\xff"'):
@@ -158,6 +165,8 @@ async def test_a_message_on_the_subject_of_another_type_is_refused(wire, coder):
 
 
 async def test_headers_are_neither_echoed_nor_obeyed(stack, wire, coder):
+    """A trap of NATS: an echoed `Nats-Msg-Id` suppresses a later record. capneg passes no header
+    on."""
     headers = {"Nats-Msg-Id": "the-same", "Padding": "x" * 50_000}
     for _ in range(2):
         frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
@@ -168,6 +177,8 @@ async def test_headers_are_neither_echoed_nor_obeyed(stack, wire, coder):
 async def test_a_reply_subject_outside_the_senders_inbox_is_not_answered(
     stack, wire, planner, coder
 ):
+    """A trap of NATS: a sender names any reply subject, JetStream's API included. capneg answers
+    only in the sender's inbox, as a user with no right to JetStream."""
     targets = [
         f"capneg.v1.to.{planner.name}.inbox.a.b",
         f"capneg.v1.to.{wire.name}.inbox.>",
@@ -187,6 +198,9 @@ async def test_a_reply_subject_outside_the_senders_inbox_is_not_answered(
 
 
 async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
+    """A trap of nats-py: a subject that is not UTF-8, or a broken header block, ends the reader,
+    and the connection still looks well. capneg counts the message and reads on. Health is a real
+    round trip."""
     subject = wire.subject().encode()
     commands = [
         b"PUB " + subject + b" \xff 0\r\n\r\n",
@@ -200,7 +214,9 @@ async def test_what_nats_py_cannot_parse_does_not_end_its_reader(stack, wire):
 
 
 async def test_a_subject_that_names_no_kind_is_dropped(stack, wire, coder):
-    """NATS itself answers that nobody listens."""
+    """NATS itself answers that nobody listens.
+
+    A trap of nats-py: `*` and `>` can be published as they stand. capneg drops such a subject."""
     frame = wire.frame(wire.negotiation(coder.name, needing(wire)))
     inbox = await wire.connection.subscribe(wire.connection.new_inbox())
     for kind in ["*", ">", "Negotiate", "negotiate\v1", "négotiate", "negotiate\udcff"]:

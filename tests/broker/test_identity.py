@@ -36,6 +36,8 @@ async def test_a_connection_without_the_enrolled_key_proves_nothing(wire, coder)
 
 
 async def test_nats_confines_an_agent_to_its_own_subjects(wire, planner):
+    """A trap of NATS: without permissions, anyone reads any inbox. capneg confines each agent to
+    its own subjects."""
     writes = [
         f"capneg.v1.from.{planner.name}.negotiate",
         f"capneg.v1.to.{planner.name}.inbox.a.b",
@@ -65,6 +67,8 @@ async def test_nats_confines_an_agent_to_its_own_subjects(wire, planner):
     ],
 )
 async def test_a_worker_has_no_more_rights_than_it_needs(stack, user, subject):
+    """A trap of JetStream: `deny_delete` does not stop a stream from being shrunk or deleted.
+    capneg denies workers those calls, and chains the records."""
     access = json.loads((stack.folder / "worker.creds").read_text())[user]
     async with nats_user(access, "unused") as (connection, errors):
         await connection.publish(subject, b"")

@@ -40,6 +40,8 @@ def asking(agent, provider, times=1):
 
 
 async def test_a_flood_is_refused_and_keeps_nobody_else_out(stack, wire, coder):
+    """A trap of nats-py: a full subscription drops messages and tells no sender. capneg sheds with
+    an answer."""
     (name,) = await stack.enrol("quiet")
     held = await wire.send(wire.negotiation(coder.name, needing(wire)))
     before = stack.metrics()

@@ -80,6 +80,11 @@ async def room_for(store, stream, more):
 
 
 async def test_revocations_and_retries_outlast_every_server(stack, planner, coder, wire):
+    """A trap of JetStream: a watch on a bucket is silent for a while after a restart. capneg
+    watches nothing: it reads again each second.
+
+    A trap of Redis or redis-py: a crash, a failover or an eviction loses writes, and a full Redis
+    refuses them. capneg keeps nothing there that cannot be rebuilt."""
     first = await wire.send(message := wire.negotiation(coder.name, needing(wire)))
     kept, by_holder, by_provider, by_operator = await grants_of(planner, coder, 4)
     child = await planner.delegate(by_holder, coder.name, {"require": {"tools": ["read_file"]}})

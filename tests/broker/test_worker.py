@@ -56,6 +56,9 @@ def worker(stack, **settings):
 
 
 async def test_sigterm_finishes_the_work_in_hand_and_the_backlog(own_servers):
+    """A trap of nats-py: draining cuts off work in hand
+    (https://github.com/nats-io/nats.py/issues/100), and fails during a reconnection. capneg drains
+    the subscription, awaits the work, then closes."""
     stack, client = own_servers
     (name,) = await stack.enrol("solo")
     with worker(stack, CAPNEG_CONCURRENCY="3") as (process, log):
@@ -79,6 +82,11 @@ async def test_sigterm_finishes_the_work_in_hand_and_the_backlog(own_servers):
 
 
 async def test_a_call_waits_for_a_worker_until_its_deadline(own_servers):
+    """A trap of nats-py: with no subscriber a request fails at once. capneg retries until the
+    deadline.
+
+    A trap of JetStream: a stream on a request's subject answers the caller itself. capneg keeps
+    streams off the agents' subjects."""
     stack, _ = own_servers
     (name,) = await stack.enrol("solo")
     async with stack.connect(name, timeout=30) as agent:

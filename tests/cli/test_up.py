@@ -141,6 +141,8 @@ def self_signed(folder, name):
 
 
 async def test_agents_connect_over_tls_and_only_to_the_right_certificate(tmp_path):
+    """A trap of nats-py: a wrong certificate hangs the connection's closing
+    (https://github.com/nats-io/nats.py/issues/718). capneg bounds that too, and names TLS."""
     certificate, key = self_signed(tmp_path, "ours")
     tls = ["--tls-cert", certificate, "--tls-key", key, "--tls-ca", certificate]
     with running_stack(tmp_path, OPEN_POLICY, *ONE_WORKER, *tls) as stack:

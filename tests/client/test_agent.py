@@ -90,6 +90,8 @@ async def test_a_timeout_must_lie_within_the_time_that_retries_are_safe(planner,
 
 
 async def test_a_call_that_is_retrying_can_be_cancelled(planner):
+    """A trap of retries or telemetry: a retry loop can run without end, and swallow a cancellation.
+    capneg retries only `Unavailable`, until a deadline."""
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.3):
             await planner.negotiate("nobody", needing(planner), timeout=60)

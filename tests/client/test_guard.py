@@ -132,6 +132,8 @@ async def test_a_token_is_no_use_in_the_wrong_hands_or_at_another_provider(join,
 
 
 async def test_a_forged_or_reshaped_token_is_denied(stack, guard, grant):
+    """A trap of parsing: the ban on unknown fields does not reach nested types. capneg states it on
+    each."""
     header, claims = opened(grant.token)
     _, body, signature = grant.token.split(".")
     broker = PrivateKey(json.loads((stack.folder / "state.json").read_text())["signing_key"])

@@ -31,7 +31,11 @@ async def end_worker(number, status, rig, load):
 
 
 async def freeze_worker(rig, load):
-    """It stays frozen until the calls that it holds have ended, and then answers them late."""
+    """It stays frozen until the calls that it holds have ended, and then answers them late.
+
+    A trap of NATS: a killed or frozen subscriber's share is never delivered again. The caller sends
+    copies and retries, and still gets one grant.
+    """
     with frozen(rig.process(load.rng.choice(rig.workers)).pid):
         await load.resume()
         await load.hold()
@@ -146,6 +150,9 @@ async def read_whole_audit(store):
 
 
 async def refuse_writes(streams, rig, load):
+    """A trap of JetStream: a stream refuses a plain publication silently, and `publish_async` never
+    reports a refusal (https://github.com/nats-io/nats.py/issues/985). capneg awaits each
+    acknowledgement, for a bounded time."""
     async with rig.stack.store() as store:
         configs = [(await store.jetstream.stream_info(name)).config for name in streams]
         try:

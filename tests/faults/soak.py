@@ -1,4 +1,45 @@
-"""`./ops/run soak`: inject faults under load for a while, and print what each did to callers."""
+"""`./ops/run soak`: inject faults under load for a while, and print what each did to callers.
+
+It starts its own servers on free loopback ports, with the first `nats-server` on PATH. It exits
+with 1 after a violation, or if a service does not resume in time. The seed fixes the order of the
+faults, their victims and the load's draws, but not the timing.
+
+The load (`load.py`, `calling.py`). Three requesters repeat requests, make new ones, delegate and
+revoke, at a fixed rate whether or not earlier calls have ended. One holds a lease throughout. Two
+guards, with a long and a short `max_silence`, check grants. They are also replicas, whose functions
+write down each start and each streamed item. Calls run under live, delegated and revoked grants, a
+lease and a budget. An archiver moves records during every fault; a run in which none moved fails.
+
+The faults (`catalogue.py`). Processes are killed or frozen. A proxy that reads the NATS protocol
+loses, delays and repeats messages, JetStream's too. Clocks are set wrong. NATS comes back with an
+earlier state of its streams. Relays cut off a cluster's leader. A file fills a tmpfs under a real
+`capneg up`, which needs Linux and `unshare -rm`, and is skipped without them. In a pair, the second
+fault strikes once the first has bitten, and a caller may see the errors of either.
+
+After each fault, `checker.py` holds what callers and guards saw against the audit:
+
+- Each answer has exactly one record, and no record has gone, except within a gap that the store
+  reports. `audit verify` finds one gap for each epoch, and nothing else.
+- No request has two grants. Each decision equals `capneg.decide`, and a child is within its parent.
+- Every guard denies a revoked grant and its descendants within its `max_silence`, for good. A loss
+  begins one epoch, and counts as a revocation of every earlier grant.
+- A guard that reaches only a cluster's minority stops allowing, and in the end all guards agree
+  with the store.
+- No call ends long after its timeout, and each error is one that its fault excuses.
+
+`call_checker.py` holds the calls against what their functions wrote down. None starts twice, or
+outside its grant or budget, or after an error that says it did not run. No result is made after a
+revocation or an expiry has taken effect. A stream is in order, and is whole or ends in an error.
+The checkers' own tests plant each kind of violation in a sound history.
+
+The tables' columns. "Ran" counts calls whose function started, and "Denied" those that the load
+provokes. "Resumed after" runs from when all is mended until every kind of call works again.
+
+Limits. When leaders change under load, NATS 2.9.10 can leave replicas with different messages at
+one sequence; after a violation the soak compares the nodes' files and names such streams. A wrong
+clock reaches a provider's guards and heartbeats, but not a call's task. Not injected: a real power
+cut, a damaged disk, lost tails in a cluster, three faults at once, and a server's wrong clock.
+"""
 
 import argparse
 import asyncio
@@ -29,7 +70,8 @@ _CALL_HEADINGS = ("Fault", "Tool calls", "Ran", "Denied", "Errors seen", "Resume
 
 
 def _arguments(words):
-    parser = argparse.ArgumentParser("ops/run soak", description=__doc__.partition(": ")[2])
+    summary = __doc__.splitlines()[0].partition(": ")[2]
+    parser = argparse.ArgumentParser("ops/run soak", description=summary)
     add = parser.add_argument
     add("--minutes", type=_within(0, 1440), default=0, help="of random faults; 0 runs each once")
     add("--seed", type=int, default=random.randrange(10**6), help="by default a random one")

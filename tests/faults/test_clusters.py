@@ -19,6 +19,8 @@ async def test_every_promise_holds(rig, name):
 
 
 async def test_all_that_uses_redis_works_on_a_cluster(rig):
+    """A trap of Redis or redis-py: in a cluster, a script's keys must share a slot. capneg gives a
+    script one key there."""
     async with rig.site.pair() as (planner, coder):
         await planner.revoke((await agree(planner, coder)).id)
         found = await planner.find(needing(planner, "read_file", "search"))

@@ -64,6 +64,9 @@ async def listener(stack, wire):
 
 @pytest.mark.parametrize("headers", [b"0\r\n\r\n-ERR 'x'\r\n", b"99999999\r\n"])
 async def test_headers_are_never_taken_for_the_servers_word(listener, headers):
+    """A trap of nats-py: the parser takes a header block that starts with digits for part of the
+    control line, and splits a subject at a vertical tab. One message can close or deafen its
+    receiver. capneg cuts the stream into messages itself."""
     heard = await listener.hear(publication(listener.prefix + b"a", b"body", headers=headers))
     assert [(each.reply, each.data) for each in heard] == [("", b"body")]
 
@@ -76,6 +79,9 @@ async def test_a_subject_is_split_only_where_nats_splits_it(listener, space):
 
 
 async def test_oversized_headers_are_left_out_and_counted(listener):
+    """A trap of nats-py: no queue counts the size of headers. capneg leaves out those over 8 KiB,
+    and reads 16 lines of the others."""
+
     def with_lines(count):
         lines = b"".join(b"%d: b\r\n" % n for n in range(count))
         return publication(listener.prefix + b"a", b"body", headers=b"NATS/1.0\r\n%s\r\n" % lines)

@@ -30,6 +30,8 @@ def fits(value, sound):
 
 @pytest.mark.sampled
 async def test_no_damaged_frame_is_accepted(stack, wire, coder):
+    """A trap of parsing: sorted JSON is not RFC 8785. capneg signs exact bytes, and uses RFC 8785
+    for A2A cards."""
     messages = wire.one_of_each_kind(coder.name)
     for seed in range(seeds(400, full=20_000, few=120)):
         message = wire.again(messages[seed % len(messages)])
@@ -95,6 +97,8 @@ async def test_the_client_believes_no_reply_that_is_damaged_or_answers_another(s
 
 
 def test_bytes_have_one_spelling_in_base64():
+    """A trap of parsing: Base64 and Ed25519 signatures can have several spellings. capneg accepts
+    one."""
     for seed in range(seeds(2000, full=200_000)):
         chance = random.Random(seed)
         data = chance.randbytes(chance.randint(1, 66))

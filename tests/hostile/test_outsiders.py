@@ -58,6 +58,8 @@ async def test_nats_lets_nobody_in_without_credentials_of_this_deployment(stack,
 
 
 async def test_a_removed_agent_that_nats_still_admits_is_refused_everything(stack, coder):
+    """A trap of NATS: a user stays valid after its agent is removed. capneg checks the enrolment
+    too."""
     (name,) = await stack.enrol("planner")
     async with stack.store() as store:  # As a removal leaves it while no controller runs.
         await store.edit(AGENTS, name, Enrolment, lambda held: replace(held, removed_at=1))

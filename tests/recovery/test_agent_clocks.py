@@ -162,7 +162,10 @@ async def test_an_approval_that_meets_a_wrong_clock_is_no_refusal(deployment, jo
 async def test_after_a_sleep_everything_goes_on_at_once_on_a_new_connection(
     deployment, join, clock
 ):
-    """Every calendar but NATS's jumps, no timer does, and the old connections fall silent."""
+    """Every calendar but NATS's jumps, no timer does, and the old connections fall silent.
+
+    A trap of nats-py: a connection that died while the machine slept is given up only after three
+    pings. capneg probes it on waking."""
     connections, has_slept = itertools.count(), asyncio.Event()
 
     async def answer(from_server, to_client):

@@ -126,6 +126,8 @@ def test_the_canonical_form_reads_back_as_the_same_document():
 
 @pytest.mark.sampled
 def test_no_damage_to_a_document_raises_anything_but_invalid_input():
+    """A trap of parsing: constructors check nothing, and NaN is written as `null`. capneg converts
+    every document, however it arrives."""
     rubbish = [None, True, -1, 1e300, "", "*", "/", "a:b:c", [], {}, [[]], [None], {1: 2}, b"x"]
     count, refused = seeds(600, full=1500, few=150), 0
     for seed in range(count):

@@ -119,6 +119,9 @@ def edges(spans):
 
 @pytest.mark.environment
 async def test_a_receiver_gets_the_metrics_and_connected_traces(receiver, tmp_path):
+    """A trap of retries or telemetry: trace headers are missed in another letter case, and a caller
+    can force sampling. capneg writes them in lower case, and follows only an authenticated
+    sender."""
     with running_stack(tmp_path, OPEN_POLICY, "--workers", "1") as stack:
         provider, planner, odd = await stack.enrol("coder", "planner", "odd")
         async with stack.connect(provider) as coder, wire_agent(stack.creds(odd)) as wire:

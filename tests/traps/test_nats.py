@@ -24,6 +24,8 @@ async def silence(*_):
 
 
 async def test_a_connection_returns_through_a_balancer_that_had_no_server(stack):
+    """A trap of nats-py: it gives up after 60 reconnections. Behind a load balancer, one has hung
+    (https://github.com/nats-io/nats.py/issues/184). capneg reconnects without end."""
     attempts, lost, back = itertools.count(), asyncio.Event(), asyncio.Event()
 
     async def balance(from_server, to_client):
@@ -52,18 +54,24 @@ async def test_a_connection_returns_through_a_balancer_that_had_no_server(stack)
 
 
 async def test_the_first_connection_gives_up_on_a_server_that_says_nothing(stack, planner):
+    """A trap of nats-py: with no limit on attempts, the first connection waits for ever. capneg
+    bounds the first one."""
     async with relay_to(stack.info["nats_url"], silence) as url, asyncio.timeout(PATIENCE):
         with pytest.raises(capneg.Unavailable, match="cannot reach NATS"):
             await stack.connect(planner.name, url=url)
 
 
 async def test_a_tls_url_is_never_served_in_the_clear(stack, planner):
+    """A trap of nats-py: TLS starts after a greeting in the clear, which may not offer it. capneg
+    refuses to go on."""
     url = stack.info["nats_url"].replace("nats://", "tls://")
     with pytest.raises(capneg.Unavailable, match="secure connection not available"):
         await stack.connect(planner.name, url=url)
 
 
 async def test_a_call_on_a_connection_that_went_stale_succeeds_once(stack, coder):
+    """A trap of nats-py: what is sent on a stale connection is lost
+    (https://github.com/nats-io/nats.py/issues/529). capneg retries under the same key."""
     (name,) = await stack.enrol("planner")
     connections = []
 
@@ -85,6 +93,8 @@ async def test_a_call_on_a_connection_that_went_stale_succeeds_once(stack, coder
 
 
 async def test_a_call_that_failed_during_a_reconnection_is_not_sent_afterwards(stack, coder):
+    """A trap of nats-py: what is sent during a reconnection is buffered, and a request that timed
+    out still arrives. capneg buffers nothing, and gives each message a deadline."""
     (name,) = await stack.enrol("planner")
     connections, is_up = [], asyncio.Event()
 
@@ -144,6 +154,9 @@ async def test_what_a_lost_connection_had_not_sent_is_dropped(stack):
 
 
 def test_a_write_to_a_socket_that_was_just_reset_is_a_lost_connection(stack):
+    """A trap of nats-py: on uvloop, a write to a socket that was just reset raises `RuntimeError`.
+    capneg takes that for a lost connection."""
+
     async def write():
         bus = Bus()
         await bus.open(stack.operator.store, name="test", inbox=INBOX)
@@ -163,6 +176,8 @@ def test_a_write_to_a_socket_that_was_just_reset_is_a_lost_connection(stack):
 
 
 async def test_a_connection_that_stalls_with_megabytes_unsent_is_replaced(stack):
+    """A trap of nats-py: before it reconnects, it waits until the old socket has sent all that it
+    holds, which a stalled one never does. capneg aborts that socket."""
     connections, stalled, back = itertools.count(), asyncio.Event(), asyncio.Event()
 
     async def stall_the_first(from_client, to_server):
@@ -193,6 +208,9 @@ async def test_a_connection_that_stalls_with_megabytes_unsent_is_replaced(stack)
 
 
 async def test_headers_count_towards_the_size_of_a_message(stack):
+    """A trap of nats-py: a payload and headers past the server's limit, or a very long reply
+    subject, close the connection for good. `respond` echoes the sender's headers. capneg checks
+    sizes, and echoes nothing."""
     async with stack.store() as store:
         bus, headers = store.bus, {"a": "b"}
         fits = b"x" * (bus.max_payload - len(b"NATS/1.0\r\na: b\r\n\r\n"))
@@ -206,6 +224,8 @@ async def test_headers_count_towards_the_size_of_a_message(stack):
 
 @pytest.mark.parametrize("passes", range(4))
 async def test_a_request_that_is_cancelled_as_its_reply_arrives_is_cancelled(stack, passes):
+    """A trap of nats-py: on Python 3.11, a request that is cancelled as its reply arrives returns
+    the reply, and its task runs on. capneg raises the cancellation."""
     async with stack.store() as store:
         request = asyncio.create_task(store.bus.request("$JS.API.INFO", b"", PATIENCE))
         received = store.bus.stats["in_msgs"]
@@ -219,6 +239,8 @@ async def test_a_request_that_is_cancelled_as_its_reply_arrives_is_cancelled(sta
 
 
 async def test_a_providers_slow_callback_holds_up_no_other(join, coder):
+    """A trap of nats-py: a subscription's callbacks run one at a time
+    (https://github.com/nats-io/nats.py/issues/447). No callback waits for the work."""
     planners, asked, all_asked = [await join("planner") for _ in range(3)], set(), asyncio.Event()
 
     async def approve(inquiry):
@@ -233,6 +255,8 @@ async def test_a_providers_slow_callback_holds_up_no_other(join, coder):
 
 
 async def test_a_reader_whose_consumer_is_deleted_misses_nothing(stack):
+    """A trap of JetStream: an ordered consumer stalls once the server has dropped it
+    (https://github.com/nats-io/nats.py/issues/510). capneg goes on by direct look-ups."""
     async with stack.store() as store:
         jetstream, name, subject = store.jetstream, "a-test", "capneg-store.a-test"
         await jetstream.add_stream(name=name, subjects=[subject], storage=api.StorageType.MEMORY)

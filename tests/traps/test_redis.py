@@ -26,10 +26,16 @@ async def echoes(redis, count):
 
 
 async def test_a_burst_waits_for_connections(redis):
+    """A trap of Redis or redis-py: a burst exhausts the pool, which fails like an outage
+    (https://github.com/hopeit-git/hopeit.engine/issues/222). capneg waits for a connection."""
     assert await echoes(redis, 150)
 
 
 async def test_cancelled_commands_shift_no_reply_and_keep_no_connection(redis):
+    """A trap of Redis or redis-py: a cancelled command leaves its reply to the next
+    (https://github.com/redis/redis-py/issues/2624), or keeps its connection
+    (https://github.com/redis/redis-py/issues/4121). capneg needs a release without the first, and
+    uses no `WATCH`, which the second takes."""
     chance, cancelled = random.Random(0), 0
     while cancelled < seeds(150, full=10_000):
         pipeline = redis.pipeline(transaction=False).echo("stale").echo("stale")
@@ -48,6 +54,8 @@ async def test_cancelled_commands_shift_no_reply_and_keep_no_connection(redis):
 
 
 async def test_a_command_whose_reply_is_lost_is_not_run_again(stack, redis):
+    """A trap of Redis or redis-py: hidden retries run a command twice, and make a frozen server
+    cost a minute. capneg sets no retries, and bounds each wait."""
     key = f"a-test:{secrets.token_hex()}"
     await redis.set(key, 7_000_000, ex=60)
 
@@ -62,6 +70,9 @@ async def test_a_command_whose_reply_is_lost_is_not_run_again(stack, redis):
 
 
 async def test_an_idle_connection_that_redis_closed_costs_no_command(stack, redis):
+    """A trap of Redis or redis-py: a read that waits for news times out
+    (https://github.com/redis/redis-py/issues/4091). capneg makes no such read, and replaces an idle
+    connection that was closed."""
     async with open_redis(stack.info["redis_url"]) as idle:
         assert await redis.client_kill_filter(_id=await idle.client_id()) == 1
         assert await echoes(redis, 1)
@@ -69,6 +80,7 @@ async def test_an_idle_connection_that_redis_closed_costs_no_command(stack, redi
 
 
 async def test_scripts_that_redis_forgot_cost_no_attempt(wire, coder, redis):
+    """A trap of Redis or redis-py: Redis forgets its scripts. capneg sends them again."""
     await redis.script_flush()
     query = wire.negotiation(coder.name, needing(wire), type="query")
     assert (await wire.send(query))["type"] == "proposed"

@@ -7,6 +7,8 @@ from tests.support.wire import wire_agent
 
 
 async def test_a_wait_of_under_a_second_keeps_its_fraction(stack, coder):
+    """A trap of Redis or redis-py: a script's result loses its fraction. capneg counts in whole
+    microseconds."""
     (name,) = await stack.enrol("paced")
     async with wire_agent(stack.creds(name)) as paced:
 
@@ -18,6 +20,8 @@ async def test_a_wait_of_under_a_second_keeps_its_fraction(stack, coder):
 
 
 async def test_a_histograms_buckets_suit_seconds(stack, planner, coder):
+    """A trap of retries or telemetry: OpenTelemetry's default buckets start at 0, 5 and 10. capneg
+    has its own, from a millisecond."""
     await planner.negotiate(coder.name, needing(planner))
     buckets = "capneg_time_to_agreement_seconds_bucket"
     samples = (key for url in stack.info["metrics_urls"] for key in read_metrics(url))
