@@ -1,4 +1,4 @@
-"""The NATS connection: nats-py's client, made safe against the traps that docs/traps.md lists.
+"""The NATS connection: nats-py's client, made safe against the traps that tests/traps shows.
 
 Two fixes use its private interface: the parser (`_ps`, `_process_msg`), and dropping what a lost
 connection had not sent (`_pending`, `_flush_pending`, `_attempt_reconnect`, `_transport`). So does

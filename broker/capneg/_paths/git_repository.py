@@ -19,6 +19,7 @@ class Repository:
         self.variables, self.refusal = variables, refusal
         self.cwd = self.top = os.path.realpath(cwd)
         asked = ("--show-toplevel", "--git-dir", "--git-common-dir", "--git-path", "hooks")
+        # Before 2.31, git does not know --path-format, and prints it as a fifth line.
         locating = ("rev-parse", "--path-format=absolute", *asked)
         found = self._git(*locating).splitlines()
         if len(found) != 4:

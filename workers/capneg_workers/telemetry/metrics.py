@@ -48,14 +48,17 @@ class Metrics:
         )
         self._outcomes = self._counter(
             "outcomes",
-            "The same negotiations, in detail.",
+            "The same negotiations, in detail. `reason` is the code of the first thing not met, "
+            "`fallback` if a later tier won, `audit_full`, or else the error's code.",
             **dict.fromkeys(OutcomeLabels._fields, ()),
         )
         self._lookups = self._counter(
             "cache.lookups", "Look-ups in the decision cache.", result=("hit", "miss")
         )
         self._retries = self._counter(
-            "retries", "Repeated attempts to negotiate.", reason=(*labels.RETRY_CAUSES, OTHER)
+            "retries",
+            "Repeated attempts to negotiate that reached a worker, by why the one before failed.",
+            reason=(*labels.RETRY_CAUSES, OTHER),
         )
         self._failures = self._counter(
             "unavailable_replies", "Messages answered as unavailable.", reason=labels.FAILURES
@@ -73,17 +76,20 @@ class Metrics:
         )
         self._shed = self._counter(
             "shed",
-            "Messages that a busy worker did not serve.",
+            "Messages that a busy worker refused as `queue_full`, or dropped at their `deadline`.",
             lane=labels.LANES,
             reason=("deadline", "queue_full"),
         )
         self._calls = self._counter(
             "guard.calls",
-            "The checks that guards have reported.",
+            "The checks that guards have reported. `observed` failed at a gateway that only "
+            "observes, and `lost` could not be recorded.",
             result=("allowed", "denied", "observed", "lost"),
         )
         self._authorizations = self._counter(
-            "authorizations", "Answers to `authorize` messages.", result=labels.AUTHORIZATIONS
+            "authorizations",
+            "Answers to calls under a budget or a confirmation, retries included.",
+            result=labels.AUTHORIZATIONS,
         )
         # Each series costs time at every collection, so only the one that alerts starts at zero.
         self._denials = self._counter(
@@ -92,9 +98,15 @@ class Metrics:
         self._time_to_agreement = self._histogram(
             "time_to_agreement", "From the requester's first send to the grant, retries included."
         )
-        self._phases = self._histogram("agreement_phase", "Time-to-agreement, in its two parts.")
+        self._phases = self._histogram(
+            "agreement_phase",
+            "Time-to-agreement, in its two parts. `decision` is a worker's time on the last "
+            "message, and `exchange` is all before it: transit, queues, retries and a handshake.",
+        )
         self._revocation_lag = self._histogram(
-            "revocation_lag", "From storing a revocation to telling a guard."
+            "revocation_lag",
+            "From storing a revocation until a worker has `pushed` it, and until a guard has "
+            "`confirmed` it. A guard acts on the push, or on the confirmation if that is lost.",
         )
         self.audit_fill: float | None = None
         self._meter.create_observable_gauge(
@@ -125,7 +137,7 @@ class Metrics:
         self._meter.create_observable_gauge(
             "capneg.breaker.state",
             [lambda _: [Observation(int(n), {"server": s}) for s, n in read_states().items()]],
-            description="0 is closed, 1 half-open and 2 open.",
+            description="The circuit breaker of a server: 0 is closed, 1 half-open and 2 open.",
         )
 
     def observe_clock(self, read_skew: Callable[[], float]) -> None:

@@ -189,6 +189,7 @@ class LocalBroker:
             raise InvalidInput("standard input carries MCP, so name a file", code="usage")
         self._paths = request, policy
         self._approvals = approvals
+        # A server that names itself could otherwise choose which rules it meets.
         self._is_named = is_named
         self._labels = labels
         # A pipe can be read only once.

@@ -13,6 +13,7 @@ tools:
   list_directory_with_sizes: {path: {<<: *path, read: path}, sortBy: text}
   directory_tree:
     path: {<<: *path, read: names, excluding: excludePatterns, excludes_anywhere: true}
+  # Up to 2025.8, the server takes the pattern for a part of a name, in any letter case.
   search_files: {path: {<<: *path, read: names, matching: pattern, excluding: excludePatterns}}
   write_file: {path: {<<: *path, write: path, content: content}}
   # It answers with a diff.
