@@ -48,7 +48,7 @@ def plainly(granted, text):
     # With this ending, it takes no short cut.
     path = paths.normalise(text + "/.")
 
-    trees = paths._compiled(paths._CaselessTrees, granted.except_)
+    trees = paths._MATCHERS[paths._CaselessTrees, granted.except_]
     recased = [unicodedata.normalize("NFC", each) for each in (path.casefold(), path.upper())]
     for each in {path, *recased}:
         states, _ = functools.reduce(trees._step, each, (trees._automaton.start, ()))
@@ -81,11 +81,23 @@ def test_a_pattern_with_endless_sets_of_states_takes_one_step_a_character():
     assert step.call_count <= len(text)
 
 
+def test_verdicts_stay_right_while_remembered_moves_are_forgotten():
+    rng, pattern = random.Random(0), "/**a" + "?" * 12
+    with mock.patch.object(
+        paths._LazyDfa, "_forget", autospec=True, side_effect=paths._LazyDfa._forget
+    ) as forget:
+        for _ in range(200):
+            text = "/" + "".join(rng.choices("ab", k=40))
+            assert paths.is_matched((pattern,), text) == (text[-13] == "a")
+            assert paths.is_forbidden((pattern,), text.upper()) == (text[-13] == "a")
+    assert forget.call_count > 10
+
+
 @pytest.mark.parametrize("kind", [paths._Exact, paths._CaselessTrees])
 @pytest.mark.parametrize("ending", ["a" * 900, "?" * 900, "[a-c]"])
 def test_a_matcher_never_takes_more_memory_than_the_cache_counts(kind, ending):
     patterns = tuple(f"/**/w{number}{ending}" for number in range(3))
-    text = "/a" + "".join(map(chr, range(0x4E00, 0x4F2C)))
+    text = "/w0" + "a" * 900 + "".join(map(chr, range(0x4E00, 0x4F2C)))
     kind(patterns).matches(text)  # Builds the Unicode tables, which all matchers share.
     tracemalloc.start()
     try:

@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, reduce
 from sys import getsizeof
-from typing import Any, Final
+from typing import Any, Final, Generic, TypeVar
 from unicodedata import is_normalized, normalize
 
-from cachetools import LRUCache, cached
+from cachetools import FIFOCache
 
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton
 from capneg_schemas.scopes.patterns import Chain, CharClass, Loop, Step, parse, with_descendants
@@ -32,6 +32,10 @@ _PLAIN_TREE: Final = re.compile(r"((?:/[\w-][\w.-]*+)*+/)\*\*", re.ASCII)
 _END_OF_FOLDING: Final = 0x30000
 """No character from here on has a case or a decomposition."""
 _BLOCK: Final = 128
+_STATE_BYTES: Final = 400
+_MOVE_BYTES: Final = 48
+
+_S = TypeVar("_S")
 
 
 def normalise(path: str) -> str | None:
@@ -58,15 +62,15 @@ def _is_costly(name: str) -> bool:
 
 def is_matched(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path."""
-    return _compiled(_Exact, patterns).matches(path)
+    return _MATCHERS[_Exact, patterns].matches(path)
 
 
 def is_forbidden(patterns: tuple[str, ...], path: str) -> bool:
     """Whether a pattern matches the normalised path or an ancestor, in any letter case."""
     if not patterns:
         return False
-    trees = _compiled(_CaselessTrees, patterns)
-    return any(map(trees.matches, set(_spellings(path))))
+    trees = _MATCHERS[_CaselessTrees, patterns]
+    return trees.matches(path) if path.isascii() else any(map(trees.matches, set(_spellings(path))))
 
 
 def _spellings(text: str) -> tuple[str, ...]:
@@ -77,6 +81,48 @@ def _spellings(text: str) -> tuple[str, ...]:
     return text, *(unicodedata.normalize("NFC", each) for each in cases)
 
 
+class _LazyDfa(Generic[_S]):
+    """Remembers an automaton's moves as they are first made, so a character costs one look-up.
+
+    A state is a dict from a character to the next state. It has the automaton's own position under
+    `None`. All is forgotten once it takes `room` bytes. Any thread may call it.
+    """
+
+    def __init__(self, start: _S, step: Callable[[_S, str], _S], automaton: Automaton) -> None:
+        self._first = start
+        self._step = step
+        # A position is a set of the automaton's states, and up to two more for unfinished folds.
+        self._state_bytes = _STATE_BYTES + 3 * (automaton.size // 7)
+        self.room = automaton.weight
+        self._forget()
+
+    def after(self, text: str) -> _S:
+        state = self._start
+        for char in text:
+            try:
+                state = state[char]
+            except KeyError:
+                state = self._learn(state, char)
+        position: _S = state[None]
+        return position
+
+    def _learn(self, state: dict[Any, Any], char: str) -> dict[Any, Any]:
+        position = self._step(state[None], char)
+        if self._left < 0:
+            self._forget()
+        if (following := self._states.get(position)) is None:
+            following = self._states[position] = {None: position}
+            self._left -= self._state_bytes
+        self._left -= _MOVE_BYTES + (0 if char.isascii() else getsizeof(char))
+        state[char] = following
+        return following
+
+    def _forget(self) -> None:
+        self._start: dict[Any, Any] = {None: self._first}
+        self._states = {self._first: self._start}
+        self._left = self.room - 2 * self._state_bytes
+
+
 class _Exact:
     """Matches in exact case. A plain tree is a prefix test, and so takes almost no memory."""
 
@@ -84,12 +130,18 @@ class _Exact:
         trees = {pattern: _PLAIN_TREE.fullmatch(pattern) for pattern in patterns}
         self._folders = tuple(tree[1] for tree in trees.values() if tree)
         chains = [chain for pattern, tree in trees.items() if not tree for chain in parse(pattern)]
-        self._others = Automaton(chains) if chains else None
-        self.weight = _weight(patterns) + (self._others.weight if self._others else 0)
+        self._others: _LazyDfa[int] | None = None
+        self.weight = _weight(patterns)
+        if chains:
+            automaton = Automaton(chains)
+            self._others = _LazyDfa(automaton.start, automaton.step, automaton)
+            self._accepting = automaton.accepting
+            self.weight += automaton.weight + self._others.room
 
     def matches(self, path: str) -> bool:
-        in_a_folder = f"{path}/".startswith(self._folders)
-        return in_a_folder or (self._others is not None and self._others.accepts(path))
+        if f"{path}/".startswith(self._folders):
+            return True
+        return self._others is not None and self._others.after(path) & self._accepting != 0
 
 
 _Position = tuple[int, tuple[tuple[str, int], ...]]
@@ -107,16 +159,15 @@ class _CaselessTrees:
         self._classes = automaton.entered_by("", automaton.classes)
         self._entered: dict[str, int] = {}
         self.start: _Position = automaton.start, ()
-        self.weight = _weight(patterns) + automaton.weight
+        self._dfa = _LazyDfa(self.start, self.after, automaton)
+        self.weight = _weight(patterns) + automaton.weight + self._dfa.room
 
     def matches(self, path: str) -> bool:
-        if not self._classes:
-            # Only a class can take several folded characters as one.
-            return self._automaton.accepts(path.casefold())
-        return self.accepts(self.after(self.start, path))
+        return self._dfa.after(path)[0] & self._automaton.accepting != 0
 
     def after(self, position: _Position, text: str) -> _Position:
         if not self._classes:
+            # Only a class can take several folded characters as one.
             return reduce(self._automaton.step, text.casefold(), position[0]), ()
         return reduce(self._step, text, position)
 
@@ -209,15 +260,22 @@ def _weight(patterns: tuple[str, ...]) -> int:
 
 _Matcher = _Exact | _CaselessTrees
 
+
+class _Matchers(FIFOCache[tuple[type[_Matcher], tuple[str, ...]], _Matcher]):
+    """A look-up changes nothing in a FIFO cache, so only storing takes the lock."""
+
+    _storing = allocate_lock()
+
+    def __missing__(self, key: tuple[type[_Matcher], tuple[str, ...]]) -> _Matcher:
+        kind, patterns = key
+        matcher = kind(patterns)
+        with self._storing:
+            self[key] = matcher
+        return matcher
+
+
 # A huge matcher counts as half the capacity: to build it again for each check would cost more.
-_MATCHERS: Final[LRUCache[Any, _Matcher]] = LRUCache(
-    _CAPACITY, getsizeof=lambda matcher: min(matcher.weight, _CAPACITY // 2)
-)
-
-
-@cached(_MATCHERS, lock=allocate_lock())
-def _compiled(kind: type[_Matcher], patterns: tuple[str, ...]) -> _Matcher:
-    return kind(patterns)
+_MATCHERS: Final = _Matchers(_CAPACITY, lambda matcher: min(matcher.weight, _CAPACITY // 2))
 
 
 def fold(text: str) -> str:
