@@ -34,6 +34,8 @@ def check_call(
 
     `allows` replaces the test of a `path` against the scope, for a caller that knows the disk.
     """
+    if not (agreed.arguments or agreed.budgets or agreed.confirm):
+        return None
     allows, steps = allows or agreed.scope.allows, Budget()
     for statement in statements_for(agreed, tool):
         check_arguments(statement, arguments, allows, steps)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import get_args
 
 import pytest
+from msgspec.structs import replace
 
 import capneg
 from capneg._client.call_log import CheckedCall, _FairQueue
@@ -130,7 +131,7 @@ def test_a_flood_in_a_guards_queue_neither_drops_nor_delays_other_calls(monkeypa
     monkeypatch.setattr("capneg._client.call_log._MAX_WAITING", 100)
     queue = _FairQueue()
     flood = CheckedCall(0, "id", "greedy", (), "revoked", False)
-    others = [flood._replace(denial=None), flood._replace(caller="planner")]
+    others = [replace(flood, denial=None), replace(flood, caller="planner")]
     assert sum(queue.offer(flood) for _ in range(200)) == 50
     assert all(map(queue.offer, others))
     assert [queue.take()[1] for _ in range(3)] == [flood, *others]

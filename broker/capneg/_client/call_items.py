@@ -35,12 +35,22 @@ def read_request(method: object, url: object) -> tuple[str, str]:
     raise InvalidInput(problem, field="url" if isinstance(method, str) else "method")
 
 
-def read_items(**given: object) -> dict[str, str | Malformed]:
-    return {
-        kind: value if isinstance(value, str) else _read_item(kind, value)
-        for kind, value in given.items()
-        if value is not None
-    }
+def read_items(
+    tool: object, skill: object, feature: object, read: object, write: object
+) -> dict[str, str | Malformed]:
+    """Those that are given, by kind."""
+    items: dict[str, str | Malformed] = {}
+    if tool is not None:
+        items["tool"] = tool if isinstance(tool, str) else _read_item("tool", tool)
+    if skill is not None:
+        items["skill"] = _read_item("skill", skill)
+    if feature is not None:
+        items["feature"] = _read_item("feature", feature)
+    if read is not None:
+        items["read"] = read if isinstance(read, str) else _read_item("read", read)
+    if write is not None:
+        items["write"] = write if isinstance(write, str) else _read_item("write", write)
+    return items
 
 
 def _read_item(kind: str, value: object) -> str | Malformed:
@@ -68,7 +78,7 @@ def _read_amount(value: object) -> _Amount:
 
 def check_items(agreed: Agreement, items: Mapping[str, str | Malformed]) -> None:
     for kind, item in items.items():
-        if isinstance(item, Malformed):
+        if not isinstance(item, str):
             raise Denied(f"{kind} is {item}, not text", code="not_granted")
         if not holds(agreed, kind, item):
             raise Denied(f"the grant does not cover {kind} {item[:200]!r}", code="not_granted")

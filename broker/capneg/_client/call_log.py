@@ -15,7 +15,9 @@ import threading
 import time
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
+
+import msgspec
 
 from capneg._client import shutdown
 from capneg._client.call_shape import CallShape
@@ -43,7 +45,7 @@ _LONGEST_PAUSE_SECONDS: Final = 5
 _log = logging.getLogger("capneg")
 
 
-class CheckedCall(NamedTuple):
+class CheckedCall(msgspec.Struct, frozen=True, gc=False):
     """A check as it happened. It becomes a record later, off the caller's path."""
 
     time: float
@@ -89,11 +91,12 @@ class _FairQueue:
         key = None if checked.is_anonymous else (caller, checked.denial is None, checked.observed)
         with self._lock:
             line = self._lines.get(key) or deque()
-            most = _MAX_WAITING - self._length
-            if len(line) >= (most if key else min(most, _MAX_WAITING // 4)):
+            waiting = len(line)
+            if waiting >= _MAX_WAITING - self._length or (not key and waiting >= _MAX_WAITING // 4):
                 return False
             line.append((next(self._numbers), checked))
-            self._lines[key] = line
+            if not waiting:
+                self._lines[key] = line
             self._length += 1
         return True
 

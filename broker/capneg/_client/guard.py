@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
-from typing import Any, Final, Self, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 from cachetools import FIFOCache
@@ -56,7 +56,7 @@ T = TypeVar("T")
 _Path = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Clearance:
     """What `Guard.check` returns: the grant that permits the call."""
 
@@ -65,6 +65,12 @@ class Clearance:
     expires_at: int
     agreed: Agreement = field(repr=False)
     """Each read gives a copy, since the guard enforces the original, and for other tokens too."""
+
+    def __init__(self, grant_id: str, holder: str, expires_at: int, agreed: Agreement) -> None:
+        # A frozen dataclass's own way of setting its fields takes three times as long.
+        own = self.__dict__
+        own["grant_id"], own["holder"], own["expires_at"] = grant_id, holder, expires_at
+        own["_agreed"] = agreed
 
 
 def _copy_of_agreement(clearance: Any) -> Agreement:
@@ -80,9 +86,7 @@ def _copy_of_agreement(clearance: Any) -> Agreement:
 
 
 # Set after the class is made, so that `agreed` stays a dataclass field.
-Clearance.agreed = property(  # type: ignore[assignment]
-    _copy_of_agreement, lambda clearance, agreed: object.__setattr__(clearance, "_agreed", agreed)
-)
+Clearance.agreed = property(_copy_of_agreement)  # type: ignore[assignment]
 
 
 class Guard:
@@ -127,14 +131,19 @@ class Guard:
         `arguments` are those of the `tool`. A call that needs a budget or a confirmation is denied:
         `authorize` takes it.
         """
-        items = read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
-        with _Check(self._verifier, caller, proof, method, url, items, limits, arguments) as check:
+        items = read_items(tool, skill, feature, read, write)
+        check = _Check(self._verifier, caller, proof, method, url, items, limits, arguments)
+        try:
             clearance, dues = check.run(token, self._check_definition)
             if dues:
                 need = "spends a budget" if dues.budgets else "needs a person's confirmation"
                 problem = f"this call {need}, so await guard.authorize(…) in place of check"
                 raise Denied(problem, code="needs_authorize")
-            return clearance
+        except BaseException as error:
+            check.record(_denial_code(error))
+            raise
+        check.record(None)
+        return clearance
 
     async def authorize(
         self,
@@ -158,11 +167,12 @@ class Guard:
         It waits up to `wait` seconds for a person's answer. It asks the broker only for a call that
         needs a budget or a confirmation, or to `load` the agreement.
         """
-        items = read_items(tool=tool, skill=skill, feature=feature, read=read, write=write)
+        items = read_items(tool, skill, feature, read, write)
         if isinstance(wait, bool) or not (isinstance(wait, int | float) and wait >= 0):
             raise InvalidInput("must be a number of seconds from 0 up", field="wait")
         verifier = self._verifier
-        with _Check(verifier, caller, proof, method, url, items, limits, arguments) as check:
+        check = _Check(verifier, caller, proof, method, url, items, limits, arguments)
+        try:
             with contextlib.suppress(Error):  # The check meets the same error, and records it.
                 await self.load(token)
             clearance, dues = check.run(token, self._check_definition)
@@ -172,7 +182,11 @@ class Guard:
                 call = grant.id, tool, arguments, dues, wait, partial(verifier.confirm, grant)
                 await verifier.settle(*call, context=check.context, whose=grant.whose)
                 verifier.confirm(verifier.verify(token))
-            return clearance
+        except BaseException as error:
+            check.record(_denial_code(error))
+            raise
+        check.record(None)
+        return clearance
 
     async def load(self, token: str) -> None:
         """Fetch an agreement that was too large for its token. For any other, it does nothing."""
@@ -184,7 +198,7 @@ class Guard:
 
 
 class _Check:
-    """One check by a guard. Leaving its block records the verdict."""
+    """One check by a guard. Whoever makes one must `record` its verdict."""
 
     def __init__(
         self,
@@ -207,7 +221,8 @@ class _Check:
         self._grant_id: str | None = None
         self._shape: CallShape | None = None
         self._paths: dict[tuple[str, str], None] = {}
-        check_has_tool(items.get("tool"), arguments)
+        if arguments is not None:
+            check_has_tool(items.get("tool"), arguments)
         if not (items or self._amounts):
             raise InvalidInput("nothing to check: give tool, skill, feature, read or write")
 
@@ -217,42 +232,39 @@ class _Check:
         others: dict[str, object] = {k: each for k, each in self._items.items() if k != "tool"}
         return others | ({"limits": self._amounts} if self._amounts else {})
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        denial = None if error is None else _denial_code(error)
-        used: list[tuple[str, object]] = [*self._items.items(), *self._paths]
+    def record(self, denial: str | None) -> None:
+        # A tuple, as the garbage collector soon stops looking at one, and many may be waiting.
+        used: tuple[tuple[str, object], ...] = (*self._items.items(), *self._paths)
         if self._amounts:
-            used += ((f"limit:{key}", each) for key, each in self._amounts.items())
+            used += tuple((f"limit:{key}", each) for key, each in self._amounts.items())
         if self._shape:
-            used.append(("arguments", self._shape))
+            used += (("arguments", self._shape),)
         self._verifier.record(self._grant_id, self._caller, used, denial)
 
     def run(
         self, token: str, check_definition: Callable[[Agreement, str], None]
     ) -> tuple[Clearance, Dues | None]:
-        verifier, caller = self._verifier, self._caller
+        verifier, caller, items = self._verifier, self._caller, self._items
         grant = verifier.verify(token)
         self._grant_id = grant.id
-        if caller == grant.address:
+        if is_holder := caller == grant.address:
             self._caller = grant.holder
-        tool = self._items.get("tool")
-        is_only_tool = self._items.keys().isdisjoint(("skill", "feature"))
-        verifier.confirm(grant, tool if is_only_tool and isinstance(tool, str) else None)
-        if caller is None and self._proof is None:
-            raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
-        if caller not in (None, grant.holder, grant.address):
-            raise Denied("the grant is another agent's", code="wrong_holder")
-        if grant.instance and caller == grant.holder and not self._request:
-            problem = "the grant is one instance's: give its address as caller, or a proof"
-            raise Denied(problem, code="wrong_holder")
+        tool = given if isinstance(given := items.get("tool"), str) else None
+        verifier.confirm(grant, None if "skill" in items or "feature" in items else tool)
+        if not is_holder:
+            if caller not in (None, grant.holder):
+                raise Denied("the grant is another agent's", code="wrong_holder")
+            if caller is None and not self._request:
+                raise Denied("nothing shows who is calling: give caller or proof", code="no_holder")
+            if not self._request:
+                problem = "the grant is one instance's: give its address as caller, or a proof"
+                raise Denied(problem, code="wrong_holder")
         if self._request:
             verifier.verify_proof(self._proof, grant, *self._request)
             self._caller = grant.holder
         agreed, dues = verifier.agreement(grant), None
-        check_items(agreed, self._items)
-        if isinstance(tool, str):
+        check_items(agreed, items)
+        if tool is not None:
             check_definition(agreed, tool)
             allows = partial(note_path, self._paths, agreed.scope.allows)
             dues = check_call(agreed, tool, self._arguments, allows)

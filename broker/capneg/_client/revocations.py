@@ -54,11 +54,13 @@ class RevocationTracker:
     def silence(self) -> float:
         """The seconds since the last confirmation."""
         monotonic, wall = self._confirmed
-        return max(time.monotonic() - monotonic, time.time() - wall)
+        awake, by_wall = time.monotonic() - monotonic, time.time() - wall
+        return max(by_wall, awake)
 
     def now(self) -> float:
         """The later of this machine's time and the broker's, so that no grant gains from skew."""
-        return max(time.time(), time.monotonic() + self._broker_offset)
+        own, brokers = time.time(), time.monotonic() + self._broker_offset
+        return max(brokers, own)
 
     async def start(self, timeout: float) -> None:
         """Over the agent's own connection, so that a short program never needs a second."""

@@ -1,7 +1,7 @@
 """Read a grant's token strictly: whatever is not understood could be a restriction."""
 
 from collections.abc import Mapping
-from typing import Final, Literal, NamedTuple, TypeVar
+from typing import Final, Literal, TypeVar
 
 import msgspec
 
@@ -21,28 +21,28 @@ class _Header(msgspec.Struct, forbid_unknown_fields=True):
     kid: str
 
 
-class Jws(NamedTuple):
+class Jws(msgspec.Struct, frozen=True):
     """A compact JWS. Its methods raise ValueError for anything malformed."""
 
-    parts: tuple[str, str, str]
+    parts: list[str]
 
     @classmethod
     def split(cls, text: object) -> "Jws":
         if not (isinstance(text, str) and len(text) <= _MAX_JWS_LENGTH and text.isascii()):
             raise ValueError("it is not a compact JWS")
-        if text.count(".") != 2:
+        if len(parts := text.split(".", 3)) != 3:
             raise ValueError("it does not have three parts")
-        header, claims, signature = text.split(".")
-        return cls((header, claims, signature))
+        return cls(parts)
 
     def header(self, kind: type[T]) -> T:
-        return _decode(self.parts[0], kind)
+        return decode_part(self.parts[0], kind)
 
     def claims(self, kind: type[T]) -> T:
-        return _decode(self.parts[1], kind)
+        return decode_part(self.parts[1], kind)
 
     def is_signed_by(self, key: PublicKey) -> bool:
-        return key.verifies(".".join(self.parts[:2]).encode(), self.parts[2].encode())
+        header, claims, signature = self.parts
+        return key.verifies(f"{header}.{claims}".encode(), signature.encode())
 
 
 def verified_claims(token: object, keys: Mapping[str, PublicKey]) -> Claims:
@@ -68,7 +68,7 @@ def unverified_claims(token: object) -> Claims:
         raise InvalidInput(f"is not a grant or its token: {error}", field="grant") from None
 
 
-def _decode(part: str, kind: type[T]) -> T:
+def decode_part(part: str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(from_base64(part), type=kind)
     except UNREADABLE as error:

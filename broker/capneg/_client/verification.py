@@ -3,12 +3,11 @@
 Proofs are DPoP (RFC 9449). Nothing here does I/O, and any thread may call it.
 """
 
-import contextlib
 import hashlib
 import os
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -16,10 +15,9 @@ from typing import Annotated, Final, Literal
 from weakref import WeakValueDictionary
 
 import msgspec
-from cachetools import TLRUCache
 from msgspec import UNSET, Meta, UnsetType
 
-from capneg._client.tokens import Jws, verified_claims
+from capneg._client.tokens import Jws, decode_part, verified_claims
 from capneg_schemas.decision import Agreement
 from capneg_schemas.encoding import digest, encode
 from capneg_schemas.errors import Denied
@@ -49,6 +47,8 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     id: str
     holder: str
+    address: str
+    """The holder's."""
     holder_key: str
     instance: str | None = None
     reused_at: int | None = None
@@ -63,11 +63,6 @@ class VerifiedGrant(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     token_hash: bytes
     broker_keys: Mapping[str, PublicKey]
     """The keys that it was verified with."""
-
-    @property
-    def address(self) -> str:
-        """The holder's."""
-        return address_of(self.holder, self.instance)
 
     @property
     def whose(self) -> tuple[str, str]:
@@ -96,23 +91,23 @@ class TokenVerifier:
     def __init__(self, issuer: str, provider: str) -> None:
         self._parties = issuer, provider
         self._lock = threading.Lock()
-        self._cache: TLRUCache[bytes, VerifiedGrant] = TLRUCache(
-            _MAX_TOKENS, ttu=lambda _hash, grant, _now: grant.honoured_until, timer=time.time
-        )
+        self._cache: OrderedDict[bytes, VerifiedGrant] = OrderedDict()
+        """The oldest first. A look-up changes nothing, so only storing takes the lock."""
         self._agreements: WeakValueDictionary[str, _SharedAgreement] = WeakValueDictionary()
 
     def verify(self, token: object, keys: Mapping[str, PublicKey]) -> VerifiedGrant:
         """Raises `Denied`. A token that was verified with other `keys` is verified again."""
-        grant = self._verify(token, keys)
-        return token.renewal if isinstance(token, RenewedToken) else grant
-
-    def _verify(self, token: object, keys: Mapping[str, PublicKey]) -> VerifiedGrant:
         token_hash = b""
         if isinstance(token, str) and token.isascii():
             token_hash = hashlib.sha256(token.encode()).digest()
-        with self._lock, contextlib.suppress(KeyError):
-            if (cached := self._cache[token_hash]).broker_keys is keys:
-                return cached
+        grant = self._cache.get(token_hash)
+        if grant is None or grant.broker_keys is not keys:
+            grant = self._learn(token, token_hash, keys)
+        return token.renewal if isinstance(token, RenewedToken) else grant
+
+    def _learn(
+        self, token: object, token_hash: bytes, keys: Mapping[str, PublicKey]
+    ) -> VerifiedGrant:
         claims = verified_claims(token, keys)
         if (claims.iss, claims.aud) != self._parties:
             raise Denied("the grant is for another provider", code="wrong_provider")
@@ -130,6 +125,7 @@ class TokenVerifier:
         return VerifiedGrant(
             id=claims.jti,
             holder=claims.sub,
+            address=address_of(claims.sub, claims.cnf.instance),
             holder_key=claims.cnf.jwk.get("x", ""),
             instance=claims.cnf.instance,
             reused_at=claims.cnf.reused_at,
@@ -144,10 +140,13 @@ class TokenVerifier:
         )
 
     def _make_room(self) -> None:
-        """The cache's own bound cannot count the agreements, since its entries share them."""
-        with contextlib.suppress(KeyError):
-            while len(self._cache) + _AGREEMENT_WEIGHT * len(self._agreements) >= _MAX_TOKENS:
-                self._cache.popitem()
+        """The agreements are counted apart from the tokens, which share them."""
+        now, cache = time.time(), self._cache
+        while cache and (
+            len(cache) + _AGREEMENT_WEIGHT * len(self._agreements) >= _MAX_TOKENS
+            or next(iter(cache.values())).honoured_until <= now
+        ):
+            cache.popitem(last=False)
 
 
 class _ProofHeader(msgspec.Struct):
@@ -178,17 +177,17 @@ class ProofVerifier:
     ) -> None:
         try:
             jws = Jws.split(proof)
-            header, claims = jws.header(_ProofHeader), jws.claims(_ProofClaims)
+            named, claims = _key_named_by(jws.parts[0]), jws.claims(_ProofClaims)
             key = _key_of(grant.holder_key)
         except ValueError as error:
             raise _bad_proof(f"it is malformed: {error}") from None
-        if header.jwk.get("x") != key.text or "d" in header.jwk or not jws.is_signed_by(key):
+        if named != key.text or not jws.is_signed_by(key):
             raise Denied(f"the proof is not made with {grant.holder}'s key", code="wrong_holder")
         if claims.ath != to_base64(grant.token_hash):
             raise _bad_proof("it is for another token")
         if claims.htm != method.upper():
             raise _bad_proof("it is for another method")
-        if proof_target(claims.htu) != proof_target(url):
+        if claims.htu != url and proof_target(claims.htu) != proof_target(url):
             raise _bad_proof("it is for another URL")
         if abs(now - claims.iat) > _FRESH_SECONDS:
             raise _bad_proof(f"its time is more than {_FRESH_SECONDS} s from the guard's")
@@ -204,6 +203,13 @@ class ProofVerifier:
                 raise Denied("the guard cannot remember any more proofs for now", code="busy")
             self._seen.add(name)
             self._by_age.append((now, name))
+
+
+@lru_cache(maxsize=1024)
+def _key_named_by(header: str) -> str | None:
+    """None unless it is a public key alone. All of a holder's proofs have the same header."""
+    jwk = decode_part(header, _ProofHeader).jwk
+    return key if isinstance(key := jwk.get("x"), str) and "d" not in jwk else None
 
 
 def shared_proof_verifier(issuer: str, provider: str) -> ProofVerifier:

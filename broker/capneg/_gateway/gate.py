@@ -148,6 +148,7 @@ def _as_verified(known: KnownGrant, holder: str, now: float, instance: str | Non
     return VerifiedGrant(
         id=known.id,
         holder=holder,
+        address=address_of(holder, instance),
         holder_key="",
         instance=instance,
         expires_at=known.expires_at,
