@@ -60,7 +60,12 @@ class PathChecker:
     def __init__(self, scope: AgreedScope, *, local: bool) -> None:
         self._scope = scope
         self._local = local
-        self.history_of = cache(History)
+        self._histories: dict[str, History] = {}
+
+    def history_of(self, repository: str) -> History:
+        if repository not in self._histories:
+            self._histories[repository] = History(repository)
+        return self._histories[repository]
 
     def check(
         self,

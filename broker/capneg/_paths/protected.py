@@ -6,7 +6,7 @@ import shutil
 import site
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Final
@@ -70,8 +70,8 @@ class Protected:
 
     def without_secrets(self, scope: AgreedScope) -> AgreedScope:
         """Ask for each call, as another gateway may have started."""
-        secrets = sorted({path for files in (self.own, *running()) for path in files.secret})
-        unreadable = (*OF_PROCESSES, *map(escape, secrets))
+        secrets = frozenset(path for files in (self.own, *running()) for path in files.secret)
+        unreadable = OF_PROCESSES + _escaped(secrets)
         return replace(scope, read=replace(scope.read, except_=scope.read.except_ + unreadable))
 
     def check_writes(self, paths: Iterable[str], *, local: bool, extent: str) -> None:
@@ -79,7 +79,7 @@ class Protected:
         own = sorted({path for files in (self.own, *running()) for path in chain(*files)})
         groups = self._listed | {"capneg's own files": ((), own)}
         patterns = {
-            what: (*names, *map(escape, places)) for what, (names, places) in groups.items()
+            what: names + _escaped(frozenset(places)) for what, (names, places) in groups.items()
         }
         places = [place.casefold() for _, places in groups.values() for place in places]
         everything, is_store = tuple(chain(*patterns.values())), cache(_is_store)
@@ -150,6 +150,11 @@ def _behind_links(paths: PathSet) -> Iterator[str]:
             for entry in beside if name[1] != "**" else ():
                 if entry.is_symlink() and is_forbidden((pattern,), str(entry)):
                     yield escape(os.path.realpath(entry))
+
+
+@lru_cache(maxsize=64)
+def _escaped(paths: frozenset[str]) -> tuple[str, ...]:
+    return tuple(map(escape, sorted(paths)))
 
 
 def _named_by(variables: Iterable[str]) -> Iterator[str]:

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,12 @@ class OwnFiles(NamedTuple):
 
 
 def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "capneg")
+    return Path(_state_folder())
+
+
+def _state_folder() -> str:
+    """As text, since `running` is asked for each call, and pathlib would be most of its time."""
+    return f"{os.environ.get('XDG_STATE_HOME') or os.path.expanduser('~/.local/state')}/capneg"  # noqa: PTH111
 
 
 @contextlib.contextmanager
@@ -44,11 +50,22 @@ def registered(files: OwnFiles) -> Iterator[None]:
 
 def running() -> Iterator[OwnFiles]:
     """A gateway that was killed leaves its entry behind, so its process must still exist."""
-    for entry in (state_folder() / "running").glob("*-*"):
+    folder = f"{_state_folder()}/running"
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    for name in names:
         with contextlib.suppress(OSError, ValueError, TypeError):
             try:
-                os.kill(int(entry.name.partition("-")[0]), 0)
+                os.kill(int(name.partition("-")[0]), 0)
             except ProcessLookupError:
-                entry.unlink()
+                Path(folder, name).unlink()
             else:
-                yield OwnFiles(**json.loads(entry.read_bytes()))
+                yield _entry(folder, name)
+
+
+@lru_cache(maxsize=256)
+def _entry(folder: str, name: str) -> OwnFiles:
+    """An entry has a random name and is written once. One that is half written raises."""
+    return OwnFiles(**json.loads(Path(folder, name).read_bytes()))

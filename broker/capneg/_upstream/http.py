@@ -66,6 +66,7 @@ class HttpResponse:
         self.url = url
         self.status = response.status_code
         self.is_success = response.is_success
+        self._headers = dict(response.headers.items())
         self.is_event_stream = self.header("content-type").lower().startswith(EVENT_STREAM)
         self.is_empty = (
             self.status == httpx.codes.NO_CONTENT or self.header("content-length") == "0"
@@ -76,7 +77,7 @@ class HttpResponse:
         """How long the stream asks its client to wait before it connects again."""
 
     def header(self, name: str) -> str:
-        return str(self._response.headers.get(name, ""))
+        return self._headers.get(name.lower(), "")
 
     def refusal(self, reply: Message | None = None) -> ErrorAnswer:
         said = f" with the {describe_error(reply.get('error'))}" if reply else ""
@@ -93,7 +94,6 @@ class HttpResponse:
         coding = self.header("content-encoding").lower().removeprefix("x-")
         if coding in ("br", "zstd"):
             raise Unusable(f"the upstream's reply is compressed with {coding}, though asked not to")
-        headers = {"content-encoding": coding} if coding in ("gzip", "deflate") else {}
         undecoded = 0
 
         async def raw() -> AsyncIterator[bytes]:
@@ -105,8 +105,12 @@ class HttpResponse:
                 undecoded += len(chunk)
                 yield chunk
 
+        chunks = raw()
+        if coding in ("gzip", "deflate"):
+            headers = {"content-encoding": coding}
+            chunks = httpx.Response(200, headers=headers, content=chunks).aiter_bytes()
         with _translating_errors():
-            async for chunk in httpx.Response(200, headers=headers, content=raw()).aiter_bytes():
+            async for chunk in chunks:
                 undecoded = 0
                 yield chunk
 
@@ -173,6 +177,7 @@ class HttpClient:
         """Safe to show to the operator. A gateway's callers are not told it."""
         self._credentials = _basic_authorization(given) | _lowered(headers or {})
         self._usual_redirects: LRUCache[httpx.URL, httpx.URL] = LRUCache(2 * MAX_REDIRECTS)
+        self._origin = self.url.scheme, self.url.netloc
         self._pool = _Pool(self.url, ca)
         if self._credentials or given.query:
             self.check_way_for_credentials()
@@ -183,6 +188,8 @@ class HttpClient:
 
     def is_same_origin(self, url: httpx.URL) -> bool:
         """HTTPS at the same host counts too, where both use their scheme's own port."""
+        if url is self.url:
+            return True
         is_upgrade = url.scheme == "https" and self.url.port is None
         return url.netloc == self.url.netloc and (url.scheme == self.url.scheme or is_upgrade)
 
@@ -272,7 +279,7 @@ class HttpClient:
     ) -> AsyncIterator[HttpResponse]:
         async with contextlib.AsyncExitStack() as stack:
             pool, url = self._pool, request.url
-            if (url.scheme, url.netloc) != (self.url.scheme, self.url.netloc):
+            if (url.scheme, url.netloc) != self._origin:
                 stack.push_async_callback((pool := _Pool(url)).aclose)
             raw = await stack.enter_async_context(pool.send(request, caller, is_repeatable))
             if cookies is not None and "set-cookie" in raw.headers and len(cookies) < _MOST_COOKIES:

@@ -5,6 +5,7 @@ refused.
 """
 
 import json
+import marshal
 import math
 import re
 import sys
@@ -151,6 +152,13 @@ def read_leniently(data: bytes | str, *, is_clipped: bool = False) -> list[Messa
 
 def encode(message: object) -> bytes:
     return _COMPACT.encode(message).encode()
+
+
+def exact_form(value: Any) -> bytes:
+    """Equal just for equal JSON, which `==` is not: to Python, 1 is true. It is about as long as
+    the JSON, and far quicker to make. It is only compared, and never read."""
+    # Later versions also write down which objects are shared.
+    return marshal.dumps(value, 2)
 
 
 def is_id(value: object) -> bool:

@@ -40,15 +40,26 @@ class CallTerms:
         self._pins = pins
         self._inputs: tuple[object, ...] = (None,)
         self._misfits: dict[str, list[Misfit]] = {}
+        self._terms: dict[str, tuple[Message, Agreement]] = {}
+        """By tool, with the definition that they are for. Like `_misfits`, under `_inputs`."""
         self._logged: cachetools.FIFOCache[str, None] = cachetools.FIFOCache(_MOST_LOGGED)
 
     def of(self, definition: Message, agreed: Agreement) -> Agreement:
         """The terms to check a call of that tool by. Raises `Denied` if they cannot be enforced."""
         if not has_terms(agreed):
             return agreed
+        unfit, name = self._misfits_under(agreed), definition["name"]
+        known, terms = self._terms.get(name, (None, agreed))
+        if known is not definition:
+            terms = self._terms_of(definition, agreed, unfit.get(name, []))
+            self._terms[name] = definition, terms
+        return terms
+
+    @staticmethod
+    def _terms_of(definition: Message, agreed: Agreement, unfit: list[Misfit]) -> Agreement:
         name, schema = definition["name"], Schema(own_schema(definition))
         confirm = [rule for rule in agreed.confirm if applies_to(rule.tool, name)]
-        for misfit in self._misfits_under(agreed).get(name, ()):
+        for misfit in unfit:
             if misfit.key != "confirm":
                 problem = f"the grant's `{misfit.key}` cannot be enforced for {name!r}"
                 raise Denied(f"{problem}: {misfit.problem}", code="unenforceable")
@@ -96,7 +107,7 @@ class CallTerms:
         if list(map(id, inputs)) != list(map(id, self._inputs)):
             listed = {name: own_schema(tool.definition) for name, tool in self._pins.listed.items()}
             schemas = self._source.offer.schemas | listed
-            self._inputs, self._misfits = inputs, {}
+            self._inputs, self._misfits, self._terms = inputs, {}, {}
             for terms in (*self._source.documents, agreed):
                 for misfit in misfits(terms, schemas, self._source.offer.paths.tools):
                     self._note(misfit, agreed)

@@ -1,7 +1,6 @@
 """What a gateway offers for its server, and what it needs in order to enforce that."""
 
 import hashlib
-import json
 import logging
 import os
 from abc import ABC, abstractmethod
@@ -43,7 +42,7 @@ from capneg._readers import (
     tool_digest,
 )
 from capneg._tools import Terms, own_schema, refuse_misfits
-from capneg._upstream import Message
+from capneg._upstream import Message, exact_form
 from capneg.engine import meet
 from capneg_schemas.arguments import rule_for
 from capneg_schemas.decision import Agreement, pin_of
@@ -141,8 +140,7 @@ def _schema_problem(definition: Message) -> str | None:
 
 
 def text_hash(value: object) -> bytes:
-    """Of its JSON, since values that are equal in Python, as 1 and true are, may differ there."""
-    return hashlib.sha256(json.dumps(value).encode()).digest()
+    return hashlib.sha256(exact_form(value)).digest()
 
 
 @cachetools.cached(cachetools.LRUCache(2 * MAX_TOOLS), key=text_hash)

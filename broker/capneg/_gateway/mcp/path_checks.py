@@ -69,6 +69,7 @@ class PathChecks:
         self._is_local = upstream.is_local
         self._is_child = upstream.is_local and upstream.is_program
         """Whether the server has this process's working directory and home."""
+        self._home = str(Path.home()) if self._is_child else None
         self._listed: set[str] = set()
         self._narrowed: tuple[tuple[str, AgreedScope], AgreedScope] | None = None
 
@@ -204,8 +205,7 @@ class PathChecks:
             return False
         starts = relative_paths(entry, given, schema)
         folders = {start: found for start in starts if (found := await self._folder(start))}
-        home = str(Path.home()) if self._is_child else None
-        placed = make_absolute(entry, given, schema, folders, home)
+        placed = make_absolute(entry, given, schema, folders, self._home)
         is_changed = any(given.get(name) != value for name, value in placed.items())
         given |= placed
         return is_changed

@@ -22,7 +22,7 @@ from capneg._upstream.jsonrpc import (
     TOO_LARGE,
     Id,
     Message,
-    encode,
+    exact_form,
     failure,
     id_text,
     is_id,
@@ -258,7 +258,7 @@ class McpClient:
             async with contextlib.aclosing(self._pages(kind, params)) as pages:
                 async for page in pages:
                     # A server that ignores the cursor gives the same page again.
-                    new = {text: each for each in page if (text := encode(each)) not in found}
+                    new = {key: each for each in page if (key := exact_form(each)) not in found}
                     if (size := size + sum(map(len, new))) > MAX_MESSAGE_BYTES and found:
                         problem = f"it is {TOO_LARGE}"
                         break
