@@ -159,7 +159,7 @@ class _CaselessTrees:
         self._classes = automaton.entered_by("", automaton.classes)
         self._entered: dict[str, int] = {}
         self.start: _Position = automaton.start, ()
-        self._dfa = _LazyDfa(self.start, self.after, automaton)
+        self._dfa = _LazyDfa[_Position](self.start, self.after, automaton)
         self.weight = _weight(patterns) + automaton.weight + self._dfa.room
 
     def matches(self, path: str) -> bool:
