@@ -1,6 +1,7 @@
 """What every part of the benchmark is built from: a temporary stack, and its measurements.
 
-A part is a function from `quick` to measurements. With `quick` it only shows that it runs.
+A part is a function from a workload and `quick` to measurements. With `quick` it only shows that
+it runs.
 """
 
 import argparse
@@ -11,26 +12,28 @@ import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Final, Literal, TypeVar, cast
 
 import uvloop
 from msgspec import Struct
-from nats.js.api import StreamInfo
 
 import capneg
-from capneg._tasks import end
+from capneg._files import write_json
+from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.enrolment import enrol
 from capneg_ops.admin.folder import Folder
 from capneg_ops.bench.workload import Document
 from capneg_ops.output import Exit
 from capneg_ops.process import STOP_SIGNALS, until_stopped
-from capneg_ops.stack.network import Exposure
-from capneg_ops.stack.supervisor import Stack, running_stack
-from capneg_schemas.credentials import BusAccess
-from capneg_schemas.documents import Policy, convert
-from capneg_workers import open_store
+from capneg_ops.stack.children import ChildProcess
+from capneg_schemas.credentials import BusAccess, OperatorCredentials
+from capneg_workers import Store, open_store
+
+CAPNEG: Final = (sys.executable, "-P", "-m", "capneg_ops")
+PATIENCE_SECONDS: Final = 30
 
 T = TypeVar("T")
 
@@ -70,53 +73,83 @@ class Measurement(Struct, frozen=True, kw_only=True):
 
 
 class Testbed:
-    """A temporary stack for one part, as `capneg up` runs it but without the dashboard."""
+    """A broker that runs from a temporary folder, and the ids of its processes."""
 
-    def __init__(self, stack: Stack, exits: contextlib.AsyncExitStack) -> None:
-        self.stack = stack
-        self.folder = stack.folder
+    def __init__(self, folder: Folder, exits: contextlib.AsyncExitStack) -> None:
+        self.folder = folder
         self.exits = exits
         """What is entered here ends before the servers do."""
+        self.pids: dict[str, int] = {}
+        """Of `nats`, `redis`, `worker-1` and so on."""
+
+    @cached_property
+    def operator(self) -> OperatorCredentials:
+        return read_credentials(self.folder.operator_credentials, OperatorCredentials)
 
     @property
-    def pids(self) -> dict[str, int]:
-        """Of `nats`, `redis`, `worker-1` and so on. One that dies is started again."""
-        pids = json.loads(self.folder.running.read_bytes())["pids"]
-        workers = enumerate(pids.pop("workers"), start=1)
-        return {**pids, **{f"worker-{number}": pid for number, pid in workers}}
+    def published(self) -> Any:
+        """What `capneg up` says about itself."""
+        return json.loads(self.folder.running.read_bytes())
 
     def credentials(self, name: str) -> Path:
         return self.folder.agents / f"{name}.creds"
 
+    async def start(self, name: str, *command: object, port: int = 0) -> ChildProcess:
+        child = ChildProcess(name, list(map(str, command)), self.folder, port)
+        self.exits.push_async_callback(child.stop)
+        await child.start()
+        self.pids[name] = cast("int", child.pid)
+        return child
+
     async def enrol(self, names: Sequence[str]) -> None:
-        async for _ in enrol(self.stack.operator, names, self.folder.agents, labels={}):
+        async for _ in enrol(self.operator, names, self.folder.agents, labels={}):
             pass
 
-    async def connect(self, name: str, timeout: float = 30) -> capneg.Agent:
-        agent = capneg.connect(self.credentials(name), url=self.stack.nats_url, timeout=timeout)
+    async def connect(self, name: str) -> capneg.Agent:
+        agent = capneg.connect(self.credentials(name), timeout=PATIENCE_SECONDS)
         return await self.exits.enter_async_context(agent)
+
+    async def provide(self, descriptor: Document) -> capneg.Agent:
+        await self.enrol([descriptor["agent"]])
+        await (provider := await self.connect(descriptor["agent"])).advertise(descriptor)
+        return provider
 
     def user(self, name: str, publish: list[str], subscribe: list[str]) -> BusAccess:
         """A NATS user that is no agent."""
         permissions = {"pub": {"allow": publish}, "sub": {"allow": subscribe}}
-        key, account = self.stack.operator.account_key, self.stack.operator.account
-        return nats_auth.new_user(key, name, permissions, self.stack.nats_url, None, account)
+        key, url = self.operator.account_key, self.operator.store.url
+        return nats_auth.new_user(key, name, permissions, url, None, self.operator.account)
 
-    async def stream(self, name: str) -> StreamInfo:
-        async with open_store(self.stack.operator.store, "capneg-bench") as store:
-            return await store.jetstream.stream_info(name)
+    def store(self) -> contextlib.AbstractAsyncContextManager[Store]:
+        return open_store(self.operator.store, "capneg-bench")
+
+
+@contextlib.asynccontextmanager
+async def empty_testbed(policy: Document) -> AsyncIterator[Testbed]:
+    """Nothing runs yet. Its folder has the policy, as `policy.json`."""
+    async with contextlib.AsyncExitStack() as exits:
+        made = exits.enter_context(tempfile.TemporaryDirectory(prefix="capneg-bench-"))
+        folder = Folder(await asyncio.to_thread(Path(made).resolve))
+        folder.logs.mkdir()
+        write_json(folder.path / "policy.json", policy)
+        yield Testbed(folder, exits)
 
 
 @contextlib.asynccontextmanager
 async def running_testbed(
     policy: Document, agents: Sequence[str] = (), *, workers: int = 1
 ) -> AsyncIterator[Testbed]:
-    rules = convert(policy, Policy, "the benchmark's policy")
-    async with contextlib.AsyncExitStack() as exits:
-        path = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="capneg-bench-")))
-        running = running_stack(Folder(path), rules, workers, Exposure())
-        testbed = Testbed(await exits.enter_async_context(running), exits)
-        exits.push_async_callback(end, asyncio.create_task(testbed.stack.supervise()))
+    """`capneg up`, with no other flag than its policy and its number of workers."""
+    async with empty_testbed(policy) as testbed:
+        flags = ("--dir", ".", "--policy", "policy.json", "--workers", workers)
+        up = await testbed.start("up", *CAPNEG, "up", *flags)
+        while not testbed.folder.running.exists():
+            if not up.is_alive:
+                raise RuntimeError(up.log.read_text()[-2000:].strip())
+            await asyncio.sleep(0.05)
+        pids = testbed.published["pids"]
+        testbed.pids |= {f"worker-{n}": pid for n, pid in enumerate(pids.pop("workers"), start=1)}
+        testbed.pids |= pids
         await testbed.enrol(agents)
         yield testbed
 

@@ -156,9 +156,6 @@ class CpuMeter:
     def micros_each(self, count: int) -> dict[str, float]:
         return {name: 1e6 * seconds / count for name, seconds in self._seconds.items()}
 
-    def details(self, count: int, prefix: str = "") -> dict[str, float]:
-        return {f"{prefix}{name}_cpu_us": cost for name, cost in self.micros_each(count).items()}
-
     def _read(self) -> dict[str, float]:
         return {name: cpu_seconds(pid) for name, pid in self._pids.items()}
 
@@ -194,12 +191,22 @@ class Series:
     def latency(self, rank: float) -> float:
         return median(percentile(each.latencies, rank) for each in self._rounds)
 
-    def spread(self) -> dict[str, float]:
-        rates = [each.rate for each in self._rounds]
-        return {"slowest_round_per_s": min(rates), "fastest_round_per_s": max(rates)}
+    def cpu_micros(self, kind: str = "") -> float:
+        """For one call, in all the processes whose names start so."""
+        costs = self._meter.micros_each(self.count)
+        return sum(cost for name, cost in costs.items() if name.startswith(kind))
 
     def details(self, prefix: str = "") -> dict[str, float]:
-        return {f"{prefix}calls_count": self.count} | self._meter.details(self.count, prefix)
+        rates = [each.rate for each in self._rounds]
+        figures = {
+            "calls_count": self.count,
+            "failed_count": self.failed,
+            "slowest_round_per_s": min(rates),
+            "fastest_round_per_s": max(rates),
+            "p50_ms": self.latency(50),
+        }
+        figures |= {f"{n}_cpu_us": us for n, us in self._meter.micros_each(self.count).items()}
+        return {prefix + key: value for key, value in figures.items()}
 
 
 async def interleave(rounds: int, *series: Series) -> tuple[Series, ...]:

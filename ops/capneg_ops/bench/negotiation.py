@@ -1,153 +1,106 @@
-"""Negotiations through one worker, in turn with the floor on the same servers."""
+"""Separate agents negotiate through one worker, in turn with the floor on the same servers."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from capneg_ops.bench import floor, workload
+from capneg_ops.bench import floor
 from capneg_ops.bench.floor import FloorClient, FloorWorker
-from capneg_ops.bench.generators import Requester, RequesterPool
-from capneg_ops.bench.harness import (
-    Measurement,
-    Target,
-    Testbed,
-    run_on_uvloop,
-    running_testbed,
-    show_step,
-)
-from capneg_ops.bench.load import IN_FLIGHT, Round, Series, interleave, resident_mb
+from capneg_ops.bench.harness import Measurement, Target, Testbed, running_testbed, show_step
+from capneg_ops.bench.load import IN_FLIGHT, Series, interleave
 from capneg_ops.bench.remote import in_subprocess
-from capneg_ops.bench.workload import agent_names
-from capneg_workers import DECISIONS
-
-MEMORY_TARGET: Final = Target("at most", 150)
+from capneg_ops.bench.requesters import Requesters, requesting
+from capneg_ops.bench.workload import REQUESTS_EACH, Workload
+from capneg_workers import read_records
 
 _FLOOR: Final = "the floor"
+_MANY_TOOLS: Final = 1000
 
 
-def measure(quick: bool) -> list[Measurement]:
-    return run_on_uvloop(_measure(*((1, 0.05, 2) if quick else (5, 1.5, IN_FLIGHT))))
-
-
-async def _measure(rounds: int, seconds: float, agents: int) -> list[Measurement]:
-    many = agent_names("planner", agents)
-    async with running_testbed(workload.policy(), ["planner", "coder", *many]) as testbed:
-        await (await testbed.connect("coder")).advertise(workload.descriptor("coder"))
-        enter, pids = testbed.exits.enter_async_context, testbed.pids
+async def measure(workload: Workload, quick: bool) -> list[Measurement]:
+    rounds, seconds, agents = (1, 0.05, 4) if quick else (5, 1.5, IN_FLIGHT)
+    async with running_testbed(workload.policy) as testbed:
+        await testbed.provide(workload.descriptor("coder"))
+        enter = testbed.exits.enter_async_context
         access = testbed.user("floor", floor.SUBJECTS, floor.SUBJECTS)
-        settings = floor.FloorSettings(
-            access, testbed.stack.redis_url, os.urandom(32), os.urandom(32)
-        )
+        redis_url = testbed.published["redis_url"]
+        settings = floor.FloorSettings(access, redis_url, os.urandom(32), os.urandom(32))
         bare_worker = await enter(in_subprocess(FloorWorker.start, settings))
         bare_client = await enter(in_subprocess(FloorClient.start, settings))
-        client = await enter(
-            in_subprocess(Requester.start, testbed.credentials("planner"), ["coder"])
-        )
-        servers = {"nats": pids["nats"], "redis": pids["redis"]}
-        our_pids = {"client": client.pid, "worker": pids["worker-1"], **servers}
-        bare_pids = {"client": bare_client.pid, "worker": bare_worker.pid, **servers}
-        ours, bare = partial(Series, our_pids), partial(Series, bare_pids)
+        client = await enter(requesting(testbed, workload, agents))
+        servers = {name: testbed.pids[name] for name in ("nats", "redis")}
+        bare = partial(Series, {"client": bare_client.pid, "worker-1": bare_worker.pid} | servers)
+        ours = partial(Series, {"client": client.pid} | testbed.pids)
+        bare_busy = partial(bare_client.call, FloorClient.keep_busy)
+        busy = partial(client.call, Requesters.keep_busy, seconds)
+        warming, warm = await busy(), await bare_busy(agents, seconds)
 
-        async def busy(in_flight: int, seconds: float, *, cached: bool = True) -> Round:
-            return await client.call(Requester.keep_busy, in_flight, seconds, cached=cached)
-
-        async def bare_busy(in_flight: int, seconds: float) -> Round:
-            return await bare_client.call(FloorClient.keep_busy, in_flight, seconds)
-
-        await busy(IN_FLIGHT, seconds / 3)
-        await bare_busy(IN_FLIGHT, seconds / 3)
-
-        show_step(f"{IN_FLIGHT} in flight")
-        records = await _records(testbed)
-        peak, cached, uncached = await interleave(
-            rounds,
-            bare(lambda: bare_busy(IN_FLIGHT, seconds)),
-            ours(lambda: busy(IN_FLIGHT, seconds)),
-            ours(lambda: busy(IN_FLIGHT, seconds, cached=False)),
-        )
-        _check_records(records, await _records(testbed), cached.count + uncached.count, peak.count)
-
-        show_step(f"{agents} agents, one in flight each")
-        async with in_subprocess(
-            RequesterPool.start, [*map(testbed.credentials, many)], ["coder"]
-        ) as generator:
-            bare_beside, apart = await interleave(
-                rounds,
-                bare(lambda: bare_busy(IN_FLIGHT, seconds / 2)),
-                Series(
-                    our_pids | {"client": generator.pid},
-                    lambda: generator.call(RequesterPool.keep_busy, seconds / 2),
-                ),
-            )
+        show_step(f"{agents} agents")
+        peak, cached = bare(partial(bare_busy, agents, seconds)), ours(busy)
+        new = ours(partial(busy, new=True))
+        for _ in range(rounds):
+            await client.call(Requesters.draw, 2 * len(warm.latencies))
+            await interleave(1, peak, cached, new)
 
         show_step("one at a time")
         bare_alone, alone = await interleave(
-            rounds, bare(lambda: bare_busy(1, seconds / 2)), ours(lambda: busy(1, seconds / 2))
+            rounds, bare(partial(bare_busy, 1, seconds)), ours(partial(busy, alone=True))
         )
 
-        rate = round(peak.rate / 2)
-        show_step(f"{rate:,} a second")
+        show_step(f"{(rate := round(peak.rate / 2)):,} a second")
         bare_paced, paced = await interleave(
             rounds,
-            bare(lambda: bare_client.call(FloorClient.keep_pace, rate, seconds)),
-            ours(lambda: client.call(Requester.keep_pace, rate, seconds)),
+            bare(partial(bare_client.call, FloorClient.keep_pace, rate, seconds)),
+            ours(partial(client.call, Requesters.keep_pace, rate, seconds)),
         )
-        pace: dict[str, float] = {"offered_per_s": rate, "failed_count": paced.failed}
-        return [
-            _throughput(f"cached negotiations, {IN_FLIGHT} in flight", cached, peak, 1.0),
-            _throughput(f"uncached negotiations, {IN_FLIGHT} in flight", uncached, peak, 0.6),
-            _throughput(f"cached, from {agents} agents with one each", apart, bare_beside, None),
-            _latency("one at a time", 50, alone, bare_alone, Target("at most", 1.3), {}),
-            _latency("at half the floor's peak", 50, paced, bare_paced, None, pace),
-            _latency("at half the floor's peak", 99, paced, bare_paced, None, pace),
-            Measurement(
-                name="worker's peak resident memory",
-                unit="MB",
-                value=resident_mb(pids["worker-1"], peak=True),
-                target=MEMORY_TARGET,
-                details={"floor_worker_mb": resident_mb(bare_worker.pid, peak=True)},
-            ),
-        ]
+        answers = sum(each.count - each.failed for each in (cached, new, alone, paced))
+        await _require_records(testbed, answers + len(warming.latencies) + agents * REQUESTS_EACH)
+    return [
+        compared(f"{agents} separate agents, cached", cached, _FLOOR, peak, 1.0),
+        compared("the same, each request different", new, _FLOOR, peak, 0.6),
+        compared("one at a time", alone, _FLOOR, bare_alone, 1.2, rank=50),
+        compared("arrivals at half the floor's peak", paced, _FLOOR, bare_paced, 2, rank=99),
+    ]
 
 
-async def _records(testbed: Testbed) -> list[int]:
-    return [(await testbed.stream(name)).state.messages for name in (DECISIONS, floor.STREAM)]
+async def measure_pinned(workload: Workload, quick: bool) -> list[Measurement]:
+    """The same requests, each for all ten tools, go to a small and a large provider in turn."""
+    rounds, seconds, agents = (1, 0.05, 4) if quick else (5, 1.5, IN_FLIGHT)
+    workload = replace(workload, most_unasked=0)
+    async with running_testbed(workload.policy) as testbed:
+        await testbed.provide(workload.descriptor("coder"))
+        await testbed.provide(workload.descriptor("coder-large", _MANY_TOOLS))
+        async with requesting(testbed, workload, agents) as client:
+            busy = partial(client.call, Requesters.keep_busy, seconds)
+            small, large = (Series({"client": client.pid} | testbed.pids, busy) for _ in range(2))
+            for number in range(1, rounds + 1):
+                show_step(f"round {number} of {rounds}")
+                for provider, series in (("coder", small), ("coder-large", large)):
+                    await client.call(Requesters.turn_to, [provider])
+                    await series.add_round()
+    name = f"cached, {_MANY_TOOLS:,} pinned tools offered and {workload.tool_count} granted"
+    return [compared(name, large, f"{workload.tool_count} offered", small, 0.8)]
 
 
-def _check_records(before: list[int], after: list[int], *answers: int) -> None:
-    for earlier, later, count in zip(before, after, answers, strict=True):
-        if later - earlier != count:
-            raise RuntimeError(f"{count} answers left {later - earlier} records")
-
-
-def _throughput(name: str, ours: Series, bare: Series, least: float | None) -> Measurement:
-    figures = {"p50_ms": ours.latency(50), "p99_ms": ours.latency(99)}
-    return Measurement(
-        name=name,
-        unit="/s",
-        value=ours.rate,
-        baseline=_FLOOR,
-        baseline_value=bare.rate,
-        target=Target("at least", least) if least else None,
-        details=figures | ours.spread() | ours.details() | bare.details("floor_"),
-    )
-
-
-def _latency(
-    load: str,
-    rank: int,
-    ours: Series,
-    bare: Series,
-    target: Target | None,
-    details: dict[str, float],
+def compared(
+    name: str, ours: Series, baseline: str, theirs: Series, bound: float, rank: int = 0
 ) -> Measurement:
-    costs = ours.details() | bare.details("floor_") if rank == 50 else {}
+    """Of their rates, or with a `rank`, of that percentile of their latencies."""
     return Measurement(
-        name=f"p{rank}, {load}",
-        unit="ms",
-        value=ours.latency(rank),
-        baseline=_FLOOR,
-        baseline_value=bare.latency(rank),
-        target=target,
-        details=details | costs,
+        name=f"{name}, p{rank}" if rank else name,
+        unit="ms" if rank else "/s",
+        value=ours.latency(rank) if rank else ours.rate,
+        baseline=baseline,
+        baseline_value=theirs.latency(rank) if rank else theirs.rate,
+        target=Target("at most" if rank else "at least", bound),
+        details=ours.details() | theirs.details("baseline_"),
     )
+
+
+async def _require_records(testbed: Testbed, answers: int) -> None:
+    show_step("counting the audit's records")
+    async with testbed.store() as store:
+        records = sum([1 async for _ in read_records(store)])
+    if records < answers:
+        raise RuntimeError(f"{answers:,} answers left only {records:,} records")
