@@ -5,17 +5,9 @@ This module has only their names, as `capneg --help` loads it.
 
 from typing import Final
 
-USUAL_PARTS: Final = (
-    "negotiation",
-    "checks",
-    "calls",
-    "budgets",
-    "gateway",
-    "revocation",
-    "storms",
-    "growth",
-    "manifests",
-    "startup",
+USUAL_PARTS: Final = ("negotiation", "pinned", "revocation", "storms", "checks", "gateway")
+PARTS: Final = (
+    *USUAL_PARTS,
+    *("scale", "memory", "workers", "clusters"),
+    *("calls", "growth", "manifests", "startup", "replay"),
 )
-LONG_PARTS: Final = ("workers", "memory", "scale", "replay")
-PARTS: Final = (*USUAL_PARTS, *LONG_PARTS)

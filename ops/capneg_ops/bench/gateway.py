@@ -15,25 +15,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import IO, Any, Final, NamedTuple, cast
 
-import capneg
+from capneg._files import write_json
 from capneg_ops.bench import echo_server
 from capneg_ops.bench.echo_server import REVISION, TOOLS
 from capneg_ops.bench.harness import (
+    CAPNEG,
     Measurement,
     Target,
     Testbed,
-    run_on_uvloop,
     running_testbed,
     show_step,
 )
 from capneg_ops.bench.load import cpu_seconds
-from capneg_ops.stack.children import ChildProcess
+from capneg_ops.bench.workload import Workload
 from capneg_ops.stack.network import LOOPBACK, free_ports
 
 _Exchange = Callable[[bytes, bool], bytes]
@@ -43,7 +43,6 @@ _PATIENCE_SECONDS: Final = 60
 
 _SERVER: Final = (sys.executable, "-I", echo_server.__file__)
 _TRANSPORTS: Final = ("stdio", "HTTP")
-_USES: Final = {"one tool": TOOLS[:1], "tools in turn": TOOLS}
 _WARMING_CALLS: Final = 2
 _FILES: Final = 100
 _MOST_SECONDS_A_ROW: Final = 4
@@ -121,83 +120,55 @@ class _CallCost(NamedTuple):
     cpu: float
 
 
-def measure(quick: bool) -> list[Measurement]:
-    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        return run_on_uvloop(_measure(quick, Path(folder).resolve()))
-
-
-async def _measure(quick: bool, folder: Path) -> list[Measurement]:
+async def measure(_: Workload, quick: bool) -> list[Measurement]:
     transports = _TRANSPORTS[:1] if quick else _TRANSPORTS
     rounds, size = (1, 3) if quick else (30, 20)
     # It takes seconds to start.
     with_peer = not quick and importlib.util.find_spec("fastmcp") is not None
     rows = []
-    terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
-    policy = {"rules": [{"name": "files", "allow": terms, "deny": {"scope": ["/**/.env"]}}]}
-    request = {"agent": "planner", "protocols": [{"name": "mcp"}], "require": terms}
-    paths = itertools.cycle(_files_in(folder))
-    async with running_testbed(policy, ["coder", "planner"]) as testbed:
-        negotiate = partial((await testbed.connect("planner")).negotiate, "coder", request)
-        for transport in transports:
-            show_step(f"calls to a server on {transport}")
-            async with contextlib.AsyncExitStack() as exits:
-                routes = await _Processes(testbed, exits).routes(negotiate, transport, with_peer)
-                await asyncio.to_thread(_require_denials, routes[1].client, folder)
-                for use, tools in _USES.items():
-                    costs = await asyncio.to_thread(
-                        _time_interleaved, routes, tools, paths, rounds, size
-                    )
-                    rows.append(_row(f"mcp serve adds, {transport} server, {use}", *costs))
+    allowed = {"tools": TOOLS, "scope": {"read": ["/**"]}}
+    policy = {"rules": [{"name": "files", "allow": allowed, "deny": {"scope": ["/**/.env"]}}]}
+    for transport in transports:
+        show_step(f"calls to a server on {transport}")
+        async with running_testbed(policy, ["coder", "planner"]) as testbed:
+            made = testbed.exits.enter_context(tempfile.TemporaryDirectory(prefix="capneg-bench-"))
+            folder = await asyncio.to_thread(Path(made).resolve)
+            routes = await _routes(testbed, folder, transport, with_peer)
+            await asyncio.to_thread(_require_denials, routes[1].client, folder)
+            paths = itertools.cycle(_files_in(folder))
+            costs = await asyncio.to_thread(_time_interleaved, routes, paths, rounds, size)
+            rows.append(_row(f"mcp serve adds, {transport} server, ten tools in turn", *costs))
     return rows
 
 
-class _Processes:
-    """The processes of one comparison."""
-
-    def __init__(self, testbed: Testbed, exits: contextlib.AsyncExitStack) -> None:
-        self._stage = testbed
-        self._exits = exits
-
-    async def routes(
-        self, negotiate: Callable[[], Awaitable[capneg.Grant]], transport: str, with_peer: bool
-    ) -> list[_Route]:
-        """The direct one, ours, and the peer's."""
-        own, ours, theirs = free_ports(3)
-        if transport == "stdio":
-            direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
-        else:
-            await self._start("server", own, *_SERVER, own)
-            direct, flag, upstream = _over_http(own), "--upstream", [_url(own)]
-        pid = await self._serve(ours, flag, *upstream)
-        proving = partial((await negotiate()).headers, "POST", _url(ours))
-        routes = [
-            _Route(await self._enter(direct)),
-            _Route(await self._enter(_over_http(ours, proving)), pid),
-        ]
-        if with_peer:
-            peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy")
-            pid = await self._start("fastmcp", theirs, *peer, theirs, *upstream)
-            routes.append(_Route(await self._enter(_over_http(theirs)), pid))
-        return routes
-
-    async def _serve(self, port: int, *upstream: str) -> int | None:
-        paths = self._stage.folder.path / "paths.json"
-        paths.write_text(json.dumps({"tools": {t: {"path": {"read": "path"}} for t in TOOLS}}))
-        command = (sys.executable, "-m", "capneg_ops", "mcp", "serve", "--paths", paths)
-        flags = ("--creds", self._stage.credentials("coder"), "--listen", f"{LOOPBACK}:{port}")
-        pid = await self._start("gateway", port, *command, *flags, *upstream)
-        # It answers once it is advertised, if only to refuse.
-        await self._enter(_over_http(port))
-        return pid
-
-    async def _enter(self, client: contextlib.AbstractContextManager[_McpClient]) -> _McpClient:
-        return await asyncio.to_thread(lambda: self._exits.enter_context(client))
-
-    async def _start(self, name: str, port: int, *command: object) -> int | None:
-        child = ChildProcess(name, list(map(str, command)), self._stage.folder, port)
-        self._exits.push_async_callback(child.stop)
-        await child.start()
-        return child.pid
+async def _routes(testbed: Testbed, folder: Path, transport: str, with_peer: bool) -> list[_Route]:
+    """The direct one, ours, and the peer's."""
+    enter = partial(asyncio.to_thread, testbed.exits.enter_context)
+    own, ours, theirs = free_ports(3)
+    if transport == "stdio":
+        direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
+    else:
+        await testbed.start("server", *_SERVER, own, port=own)
+        direct, flag, upstream = _over_http(own), "--upstream", [_url(own)]
+    paths = testbed.folder.path / "paths.json"
+    write_json(paths, {"tools": {tool: {"path": {"read": "path"}} for tool in TOOLS}})
+    flags = ("--paths", paths, "--creds", testbed.credentials("coder"))
+    command = (*CAPNEG, "mcp", "serve", *flags, "--listen", f"{LOOPBACK}:{ours}", flag, *upstream)
+    gateway = await testbed.start("gateway", *command, port=ours)
+    # It answers once it is advertised, if only to refuse.
+    await enter(_over_http(ours))
+    terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
+    request = {"protocols": [{"name": "mcp"}], "require": terms}
+    grant = await (await testbed.connect("planner")).negotiate("coder", request)
+    proving = partial(grant.headers, "POST", _url(ours))
+    clients: list[tuple[Any, int | None]] = [
+        (direct, None),
+        (_over_http(ours, proving), gateway.pid),
+    ]
+    if with_peer:
+        peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy", theirs, *upstream)
+        clients.append((_over_http(theirs), (await testbed.start("peer", *peer, port=theirs)).pid))
+    return [_Route(cast("_McpClient", await enter(client)), pid) for client, pid in clients]
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -213,9 +184,9 @@ def _require_denials(ours: _McpClient, folder: Path) -> None:
 
 
 def _time_interleaved(
-    routes: Sequence[_Route], tools: Sequence[str], paths: Iterator[str], rounds: int, size: int
+    routes: Sequence[_Route], paths: Iterator[str], rounds: int, size: int
 ) -> list[_CallCost]:
-    calls = list(itertools.islice(itertools.cycle(tools), _WARMING_CALLS + size))
+    calls = list(itertools.islice(itertools.cycle(TOOLS), _WARMING_CALLS + size))
     times: dict[_Route, list[float]] = {route: [] for route in routes}
     before = {route: route.cpu_ms for route in routes}
     finished, deadline = 0, time.monotonic() + _MOST_SECONDS_A_ROW

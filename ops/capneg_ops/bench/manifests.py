@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any, Final, NamedTuple
 
 from capneg import manifest
-from capneg_ops.bench import workload
 from capneg_ops.bench.harness import Measurement, Target
+from capneg_ops.bench.workload import Workload
 
 _PEER: Final = "agent-capability-negotiation"
 _TARGET: Final = Target("at most", 1)
@@ -23,6 +23,8 @@ _SECONDS: Final = 2
 _BATCH: Final = 50
 _KEY: Final = "the benchmark's key"
 _ISSUED: Final = 1_800_000_000
+_TOOLS: Final = [f"tool_{number}" for number in range(10)]
+_TREES: Final = [f"/work/area-{number}/**" for number in range(3)]
 
 _TimedCall = Callable[[], Any]
 
@@ -35,20 +37,17 @@ class _Comparison(NamedTuple):
     expected: object = None
 
 
-def measure(quick: bool) -> list[Measurement]:
+async def measure(_: Workload, quick: bool) -> list[Measurement]:
     try:
         sides = [manifest, importlib.import_module(_PEER.replace("-", "_"))]
     except ImportError:
         sides = [manifest]
-    all_met = (workload.TOOLS + 1, 0, 0)
+    all_met = (len(_TOOLS) + 1, 0, 0)
     works = {
         "create": _Comparison(_create, lambda made: made.to_dict()),
         "verify": _Comparison(_verify, tuple, (True, "valid")),
         "tokenize": _Comparison(_tokenize, str),
-        "diff report": _Comparison(partial(_report, "/work/area-0/secrets/**"), _counts, all_met),
-        "diff report, forbidding /**/.env": _Comparison(
-            partial(_report, "/**/.env"), _counts, all_met
-        ),
+        "diff report": _Comparison(partial(_report, "/**/.env"), _counts, all_met),
     }
     return [_row(name, work, sides, quick) for name, work in works.items()]
 
@@ -85,11 +84,10 @@ def _micros(calls: list[_TimedCall]) -> float:
 
 
 def _create(side: ModuleType, serial: int) -> _TimedCall:
-    offer = workload.descriptor(f"coder-{serial}")
-    tools = [*offer["tools"][1:], f"own_{serial}"]
-    scope = {"read": [f"/work/job-{serial}/**", *offer["scope"]["read"][1:]]}
+    tools = [*_TOOLS[1:], f"own_{serial}"]
+    scope = {"read": [f"/work/job-{serial}/**", *_TREES[1:]]}
     options = {"scope": scope, "issued_at": _ISSUED, "secret_key": _KEY}
-    return partial(side.create_manifest, offer["agent"], tools, **options)
+    return partial(side.create_manifest, f"coder-{serial}", tools, **options)
 
 
 def _verify(side: ModuleType, serial: int) -> _TimedCall:
@@ -101,12 +99,9 @@ def _tokenize(side: ModuleType, serial: int) -> _TimedCall:
 
 
 def _report(forbid: str, side: ModuleType, serial: int) -> _TimedCall:
-    offer = workload.descriptor("coder")
-    made = side.create_manifest(
-        "coder", offer["tools"], scope=offer["scope"] | {"forbid": [forbid]}
-    )
+    made = side.create_manifest("coder", _TOOLS, scope={"read": _TREES, "forbid": [forbid]})
     patterns = [f"/work/area-{n}/job-{serial}/{end}" for n, end in enumerate(("**", "*.py", "a"))]
-    needs = [*offer["tools"], {"kind": "scope", "mode": "read", "patterns": patterns}]
+    needs = [*_TOOLS, {"kind": "scope", "mode": "read", "patterns": patterns}]
     return partial(side.diff_report, made, needs)
 
 

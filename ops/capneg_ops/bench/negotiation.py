@@ -14,6 +14,8 @@ from capneg_ops.bench.requesters import Requesters, requesting
 from capneg_ops.bench.workload import REQUESTS_EACH, Workload
 from capneg_workers import read_records
 
+MEMORY_TARGET: Final = Target("at most", 150)
+
 _FLOOR: Final = "the floor"
 _MANY_TOOLS: Final = 1000
 

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, Final
 
 import capneg
-from capneg_ops.bench.harness import Measurement, run_on_uvloop, run_standalone, running_testbed
+from capneg_ops.bench.harness import Measurement, run_standalone, running_testbed
+from capneg_ops.bench.workload import Workload
 from capneg_ops.output import progress, table
 
 _FEWEST_RECORDS: Final = 100
@@ -44,9 +45,9 @@ sys.exit(status)
 """
 
 
-def measure(quick: bool) -> list[Measurement]:
+async def measure(_: Workload, quick: bool) -> list[Measurement]:
     count = _FEWEST_RECORDS if quick else _USUAL_RECORDS
-    runs = run_on_uvloop(_measure(count))
+    runs = await _measure(count)
     return [
         Measurement(
             name=f"capneg {last['command']}, {count:,} records",
@@ -67,7 +68,7 @@ def measure(quick: bool) -> list[Measurement]:
 async def _measure(count: int) -> list[dict[str, Any]]:
     rows, agents = [], ["planner", "coder", "live"]
     async with running_testbed({"rules": _RULES}, agents, workers=2) as testbed:
-        planner, coder, live = [await testbed.connect(name, timeout=60) for name in agents]
+        planner, coder, live = [await testbed.connect(name) for name in agents]
         await coder.advertise({"agent": "coder", **_OFFER})
         await live.advertise({"agent": "live", **_OFFER}, on_query=lambda _: {"tools": _TOOLS[:2]})
         for start, stop in pairwise((0, count // 10, count // 2, count)):

@@ -115,9 +115,10 @@ async def requesting(
     count: int,
     providers: Sequence[str] = ("coder",),
     ttl: str | None = None,
+    prefix: str = "planner",
 ) -> AsyncIterator[RemoteObject[Requesters]]:
     """Enrol and connect that many. Their answers are checked at the end."""
-    await testbed.enrol(names := agent_names("planner", count))
+    await testbed.enrol(names := agent_names(prefix, count))
     credentials = list(map(testbed.credentials, names))
     async with in_subprocess(Requesters.start, workload, credentials, ttl) as requesters:
         await requesters.call(Requesters.turn_to, providers)

@@ -8,30 +8,27 @@ import asyncio
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Self
 
 import capneg
 from capneg_ops.bench.harness import (
+    PATIENCE_SECONDS,
     Measurement,
-    Target,
     Testbed,
-    run_on_uvloop,
     run_standalone,
     running_testbed,
 )
-from capneg_ops.bench.load import percentile
+from capneg_ops.bench.load import Round, percentile
+from capneg_ops.bench.storms import under_a_flood
+from capneg_ops.bench.workload import Document, Workload
 
 _GUARDS: Final = 20
 _WORKERS: Final = 2
+"""When it runs by itself."""
 _USUAL_REVOCATIONS: Final = 500
 _MOST_REVOCATIONS: Final = 10_000
 _MOST_SECONDS: Final = 60
 _POLL_SECONDS: Final = 0.001
-_PATIENCE_SECONDS: Final = 30
-
-_TOOLS: Final = {"tools": ["read_file"]}
-
-RULE: Final = {"name": "reading", "match": {"provider": "guarded"}, "allow": _TOOLS}
 
 
 class Sample(NamedTuple):
@@ -41,48 +38,72 @@ class Sample(NamedTuple):
     denied: float
 
 
-class RevocationProbe(NamedTuple):
-    """A requester, and the guards of the provider that it asks. Policy must have `RULE`."""
+class _Probe(NamedTuple):
+    """A requester, and the guards of the provider that it asks."""
 
     holder: capneg.Agent
     guards: list[capneg.Guard]
+    request: Document
+    tool: str
+
+    @classmethod
+    async def start(cls, testbed: Testbed, workload: Workload) -> Self:
+        await testbed.provide(workload.descriptor("coder"))
+        await testbed.enrol(["planner"])
+        guards = [await (await testbed.connect("coder")).guard() for _ in range(_GUARDS)]
+        request = workload.whole_request("planner")
+        return cls(await testbed.connect("planner"), guards, request, workload.plain_tools[0])
 
     async def revoke_many(self, count: int, seconds: float) -> list[Sample]:
         samples: list[Sample] = []
         deadline = time.monotonic() + seconds
         while not samples or (len(samples) < count and time.monotonic() < deadline):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                samples.append(await _revoke_one(self.holder, self.guards))
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                samples.append(await self._revoke_one())
         return samples
 
+    async def _revoke_one(self) -> Sample:
+        grant = await self.holder.negotiate("coder", self.request)
+        # A guard that is serving the grant has already verified its signature.
+        if any(self._is_revoked(guard, grant) for guard in self.guards):
+            raise RuntimeError("a guard denies a grant that was not revoked")
 
-def measure(quick: bool) -> list[Measurement]:
-    return [row_of(run_on_uvloop(_measure(3 if quick else _USUAL_REVOCATIONS)), "idle")]
+        async def revoke() -> float:
+            await self.holder.revoke(grant.id)
+            return time.perf_counter()
+
+        async def until_denied() -> float:
+            # One guard at a time: polling all would starve their loop and flood the audit.
+            for guard in self.guards:
+                while not self._is_revoked(guard, grant):  # noqa: ASYNC110 (`check` is measured)
+                    await asyncio.sleep(_POLL_SECONDS)
+            return time.perf_counter()
+
+        started = time.perf_counter()
+        return Sample(
+            *(1000 * (end - started) for end in await asyncio.gather(revoke(), until_denied()))
+        )
+
+    def _is_revoked(self, guard: capneg.Guard, grant: capneg.Grant) -> bool:
+        try:
+            guard.check(grant.token, caller=grant.holder, tool=self.tool)
+        except capneg.Denied as denial:
+            if denial.code != "revoked":
+                raise
+            return True
+        return False
 
 
-async def start_probe(testbed: Testbed) -> RevocationProbe:
-    await testbed.enrol(["holder", "guarded"])
-    replicas = [await testbed.connect("guarded") for _ in range(_GUARDS)]
-    await replicas[0].advertise({"agent": "guarded", **_TOOLS})
-    return RevocationProbe(
-        await testbed.connect("holder"), [await replica.guard() for replica in replicas]
-    )
+async def measure(workload: Workload, quick: bool) -> list[Measurement]:
+    async with running_testbed(workload.policy) as testbed:
+        probe = await _Probe.start(testbed, workload)
 
+        async def revoke(seconds: float) -> Round:
+            samples = await probe.revoke_many(_MOST_REVOCATIONS, seconds)
+            return Round(seconds, [sample.denied for sample in samples])
 
-def row_of(samples: Sequence[Sample], circumstance: str) -> Measurement:
-    denied = percentiles([sample.denied for sample in samples])
-    return Measurement(
-        name=f"p99 until {_GUARDS} guards deny a revoked grant, {circumstance}",
-        unit="ms",
-        value=denied["p99"],
-        target=Target("at most", 50),
-        details={
-            "p50_ms": denied["p50"],
-            "max_ms": denied["max"],
-            "acknowledged_p99_ms": percentile([sample.acknowledged for sample in samples], 99),
-            "revocations_count": len(samples),
-        },
-    )
+        name = f"a revocation reaching {_GUARDS} guards"
+        return [await under_a_flood(name, revoke, testbed, workload, quick)]
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float]:
@@ -90,13 +111,11 @@ def percentiles(values: Sequence[float]) -> dict[str, float]:
     return {name: round(percentile(values, rank), 2) for name, rank in ranks.items()}
 
 
-async def _measure(count: int) -> list[Sample]:
-    async with running_testbed({"rules": [RULE]}, workers=_WORKERS) as testbed:
-        return await (await start_probe(testbed)).revoke_many(count, _MOST_SECONDS)
-
-
 async def _figures(count: int) -> dict[str, Any]:
-    samples = await _measure(count)
+    """With no flood."""
+    workload = Workload(1)
+    async with running_testbed(workload.policy, workers=_WORKERS) as testbed:
+        samples = await (await _Probe.start(testbed, workload)).revoke_many(count, _MOST_SECONDS)
     return {
         "guards": _GUARDS,
         "workers": _WORKERS,
@@ -104,43 +123,6 @@ async def _figures(count: int) -> dict[str, Any]:
         "acknowledged_ms": percentiles([sample.acknowledged for sample in samples]),
         "denied_ms": percentiles([sample.denied for sample in samples]),
     }
-
-
-async def _revoke_one(holder: capneg.Agent, guards: Sequence[capneg.Guard]) -> Sample:
-    grant = await holder.negotiate("guarded", {"agent": "holder", "require": _TOOLS})
-    # A guard that is serving the grant has already verified its signature.
-    for guard in guards:
-        _check(guard, grant)
-
-    async def revoke() -> float:
-        await holder.revoke(grant.id)
-        return time.perf_counter()
-
-    started = time.perf_counter()
-    ends = await asyncio.gather(revoke(), _until_denied(guards, grant))
-    return Sample(*(1000 * (end - started) for end in ends))
-
-
-async def _until_denied(guards: Sequence[capneg.Guard], grant: capneg.Grant) -> float:
-    # One guard at a time: polling all would starve their loop and flood the record of calls.
-    for guard in guards:
-        while not _is_revoked(guard, grant):  # noqa: ASYNC110 (`check` is what is measured)
-            await asyncio.sleep(_POLL_SECONDS)
-    return time.perf_counter()
-
-
-def _is_revoked(guard: capneg.Guard, grant: capneg.Grant) -> bool:
-    try:
-        _check(guard, grant)
-    except capneg.Denied as denial:
-        if denial.code != "revoked":
-            raise
-        return True
-    return False
-
-
-def _check(guard: capneg.Guard, grant: capneg.Grant) -> None:
-    guard.check(grant.token, caller="holder", tool="read_file")
 
 
 def _describe(figures: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Final
@@ -17,9 +17,9 @@ import msgspec
 from msgspec import Struct
 
 from capneg_ops.bench import (
-    budgets,
     calls,
     checks,
+    clusters,
     gateway,
     growth,
     manifests,
@@ -31,28 +31,29 @@ from capneg_ops.bench import (
     storms,
     workers,
 )
-from capneg_ops.bench.harness import Measurement
+from capneg_ops.bench.harness import Measurement, run_on_uvloop
+from capneg_ops.bench.workload import Workload
 from capneg_ops.output import table
 from capneg_ops.stack.servers import find_programs
 from capneg_schemas.errors import Unavailable
 
-MEASURES: Final[dict[str, Callable[[bool], list[Measurement]]]] = {
+MEASURES: Final[dict[str, Callable[[Workload, bool], Coroutine[Any, Any, list[Measurement]]]]] = {
     "negotiation": negotiation.measure,
-    "checks": checks.measure,
-    "calls": calls.measure,
-    "budgets": budgets.measure,
-    "gateway": gateway.measure,
+    "pinned": negotiation.measure_pinned,
     "revocation": revocation.measure,
     "storms": storms.measure,
+    "checks": checks.measure,
+    "gateway": gateway.measure,
+    "scale": scale.measure,
+    "memory": workers.measure_memory,
+    "workers": workers.measure_pools,
+    "clusters": clusters.measure,
+    "calls": calls.measure,
     "growth": growth.measure,
     "manifests": manifests.measure,
     "startup": startup.measure,
-    "workers": workers.measure_sharing,
-    "memory": workers.measure_memory,
-    "scale": scale.measure,
     "replay": replay.measure,
 }
-
 
 _LIBRARIES: Final = ("capneg", "nats-py", "redis", "hiredis", "uvloop", "pynacl", "msgspec")
 _PEERS: Final = ("agent-capability-negotiation", "biscuit-python", "fastmcp", "tenuo")
@@ -63,6 +64,8 @@ PEERS_HINT: Final = "install the extra `bench`: pip install -e '.[bench]' in the
 _HEADING: Final = ("VALUE", "BASELINE", "RATIO", "TARGET", "")
 _VERDICTS: Final = {True: "met", False: "MISSED", None: ""}
 _WIDTH: Final = 100
+_MOST_SECONDS: Final = 1800
+"""For one part."""
 
 
 class PartResult(Struct, frozen=True):
@@ -72,12 +75,12 @@ class PartResult(Struct, frozen=True):
     error: str | None = None
 
 
-def run_part(part: str, quick: bool) -> PartResult:
+def run_part(part: str, seed: int, quick: bool) -> PartResult:
     started = time.monotonic()
     try:
         # A peer may print, and standard output is for the report alone.
         with contextlib.redirect_stdout(sys.stderr):
-            rows = MEASURES[part](quick)
+            rows = run_on_uvloop(MEASURES[part](Workload(seed), quick), _MOST_SECONDS)
     except Exception as error:  # noqa: BLE001 (the other parts still have their rows)
         return PartResult(part, time.monotonic() - started, [], _cause(error))
     return PartResult(part, time.monotonic() - started, rows)
@@ -129,6 +132,7 @@ def _versions() -> dict[str, str]:
 
 
 class BenchReport(Struct, frozen=True):
+    seed: int
     quick: bool
     machine: Machine
     results: list[PartResult]
@@ -152,7 +156,8 @@ class BenchReport(Struct, frozen=True):
             for result in self.results
         ]
         machine = msgspec.to_builtins(self.machine)
-        return {"format": FORMAT, "quick": self.quick, "machine": machine, "parts": parts}
+        run = {"seed": self.seed, "quick": self.quick}
+        return {"format": FORMAT, **run, "machine": machine, "parts": parts}
 
     def lines(self) -> Iterator[str]:
         for result in self.results:
@@ -171,7 +176,7 @@ class BenchReport(Struct, frozen=True):
         machine = self.machine
         yield (
             f"{machine.processor}, {machine.cores} cores, {machine.memory_gib} GiB, "
-            f"{machine.system}"
+            f"{machine.system}; seed {self.seed}"
         )
         yield from _listed({name: f" {text}" for name, text in machine.versions.items()}, "")
 

@@ -5,7 +5,6 @@ Each is started in turn with the peer's, with its bytecode cached as an installe
 
 import asyncio
 import json
-import resource
 import shutil
 import statistics
 import subprocess
@@ -21,8 +20,8 @@ import yaml
 
 from capneg import manifest
 from capneg._environment import child_environment
-from capneg_ops.bench import workload
-from capneg_ops.bench.harness import Measurement, Target, run_on_uvloop, running_testbed
+from capneg_ops.bench.harness import Measurement, Target, running_testbed
+from capneg_ops.bench.workload import Workload
 
 _PEER: Final = "agent-capability-negotiation"
 _TARGET: Final = Target("at most", 2)
@@ -39,17 +38,12 @@ class _Invocation(NamedTuple):
     says: str = ""
 
 
-class _ProcessCost(NamedTuple):
-    ms: float
-    cpu_ms: float
-
-
-def measure(quick: bool) -> list[Measurement]:
+async def measure(workload: Workload, quick: bool) -> list[Measurement]:
     with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        return run_on_uvloop(_measure(Path(folder).resolve(), quick))
+        return await _measure(await asyncio.to_thread(Path(folder).resolve), workload, quick)
 
 
-async def _measure(folder: Path, quick: bool) -> list[Measurement]:
+async def _measure(folder: Path, workload: Workload, quick: bool) -> list[Measurement]:
     project = folder / "project"
     scope = {"read": [f"{project}/**"], "write": [f"{project}/src/**"]}
     terms = {"tools": _TOOLS, "scope": scope}
@@ -69,11 +63,15 @@ async def _measure(folder: Path, quick: bool) -> list[Measurement]:
             "a grant and --jwks": [*granted, "--jwks", str(testbed.folder.path / "jwks.json")],
             "a grant and --creds": [*granted, "--creds", str(testbed.credentials("coder"))],
         }
-        return await asyncio.to_thread(_rows, folder, offer, modes, quick)
+        return await asyncio.to_thread(_rows, folder, offer, modes, workload, quick)
 
 
 def _rows(
-    folder: Path, offer: manifest.CapabilityManifest, modes: dict[str, list[str]], quick: bool
+    folder: Path,
+    offer: manifest.CapabilityManifest,
+    modes: dict[str, list[str]],
+    workload: Workload,
+    quick: bool,
 ) -> list[Measurement]:
     project = folder / "project"
     (project / "src").mkdir(parents=True)
@@ -84,17 +82,12 @@ def _rows(
         # Neither side may be able to write beside its source.
         environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
 
-    runs = dict(_checks(folder))
+    runs = dict(_checks(folder, workload))
     for mode, flags in modes.items():
-        runs[f"hook, Read with {mode}"] = _hook(flags, project, "Read", "src/app.py")
+        runs[f"hook, Read with {mode}"] = _hook(flags, project, "src/app.py")
         if not quick:
-            denial = _hook(flags, project, "Read", "secrets/key")
+            denial = _hook(flags, project, "secrets/key")
             _cost(denial._replace(status=2, says="denied (not_granted)"), environment)
-    runs["hook, Write with a binding"] = _hook(modes["a binding"], project, "Write", "src/app.py")
-    if shutil.which("git"):
-        subprocess.run(["git", "init", "--quiet", "--template=", project], check=True)
-        git = _hook(modes["a binding"], project, "Bash", "git status -- src")
-        runs["hook, git status with a binding"] = git
     if peer := _peer(folder, offer):
         runs[_PEER] = peer
 
@@ -104,12 +97,10 @@ def _rows(
         Measurement(
             name=f"capneg {name}",
             unit="ms",
-            value=ours.ms,
+            value=ours,
             baseline=_PEER,
-            baseline_value=theirs.ms if theirs else None,
+            baseline_value=theirs,
             target=_TARGET,
-            details={"cpu_ms": ours.cpu_ms}
-            | ({"baseline_cpu_ms": theirs.cpu_ms} if theirs else {}),
         )
         for name, ours in costs.items()
     ]
@@ -117,35 +108,28 @@ def _rows(
 
 def _time_interleaved(
     runs: dict[str, _Invocation], environment: dict[str, str], quick: bool
-) -> dict[str, _ProcessCost]:
-    """The medians. The first round only fills the caches."""
+) -> dict[str, float]:
+    """The median milliseconds. The first round only fills the caches."""
 
-    def one_round() -> dict[str, _ProcessCost]:
+    def one_round() -> dict[str, float]:
         return {name: _cost(run, environment) for name, run in runs.items()}
 
     deadline = time.monotonic() + _SECONDS
     first = one_round()
     if quick:
         return first
-    rounds: list[dict[str, _ProcessCost]] = []
+    rounds: list[dict[str, float]] = []
     while len(rounds) < _FEWEST_ROUNDS or time.monotonic() < deadline:
         rounds.append(one_round())
-    return {
-        name: _ProcessCost(
-            *map(statistics.median, zip(*(each[name] for each in rounds), strict=True))
-        )
-        for name in runs
-    }
+    return {name: statistics.median(each[name] for each in rounds) for name in runs}
 
 
-def _cost(run: _Invocation, environment: dict[str, str]) -> _ProcessCost:
-    cpu_before, started = _cpu_of_children(), time.perf_counter()
+def _cost(run: _Invocation, environment: dict[str, str]) -> float:
+    started = time.perf_counter()
     done = subprocess.run(
         run.words, input=run.input, env=environment, capture_output=True, text=True, check=False
     )
-    cost = _ProcessCost(
-        1000 * (time.perf_counter() - started), 1000 * (_cpu_of_children() - cpu_before)
-    )
+    cost = 1000 * (time.perf_counter() - started)
     said = done.stdout + done.stderr
     if done.returncode != run.status or run.says not in said:
         command = " ".join(map(str, run.words))
@@ -153,16 +137,11 @@ def _cost(run: _Invocation, environment: dict[str, str]) -> _ProcessCost:
     return cost
 
 
-def _cpu_of_children() -> float:
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
-
-
-def _checks(folder: Path) -> Iterator[tuple[str, _Invocation]]:
+def _checks(folder: Path, workload: Workload) -> Iterator[tuple[str, _Invocation]]:
     documents = {
-        "request": workload.request("planner"),
+        "request": workload.whole_request("planner"),
         "descriptor": workload.descriptor("coder"),
-        "policy": workload.policy(),
+        "policy": workload.policy,
     }
     for syntax, spell in (("JSON", json.dumps), ("YAML", yaml.safe_dump)):
         request, descriptor, policy = (
@@ -170,7 +149,7 @@ def _checks(folder: Path) -> Iterator[tuple[str, _Invocation]]:
             for name, document in documents.items()
         )
         words = _capneg("check", request, descriptor, "--policy", policy)
-        yield f"check, {syntax}", _Invocation(words, says="planner asks coder: agreed")
+        yield f"check, {syntax}", _Invocation(words, says="planner asks coder: ")
 
 
 def _binding(folder: Path, offer: manifest.CapabilityManifest) -> list[str]:
@@ -184,12 +163,12 @@ def _binding(folder: Path, offer: manifest.CapabilityManifest) -> list[str]:
     return ["--binding", path, "--secret-key-file", _write(folder / "key", _KEY)]
 
 
-def _hook(flags: list[str], project: Path, tool: str, operand: str) -> _Invocation:
+def _hook(flags: list[str], project: Path, operand: str) -> _Invocation:
     event = {
         "hook_event_name": "PreToolUse",
         "cwd": str(project),
-        "tool_name": tool,
-        "tool_input": {"command" if tool == "Bash" else "file_path": operand},
+        "tool_name": "Read",
+        "tool_input": {"file_path": operand},
     }
     return _Invocation(_capneg("hook", *flags), json.dumps(event))
 

@@ -50,9 +50,13 @@ class Workload:
 
     @cached_property
     def tools(self) -> list[str]:
-        """The first three have argument rules."""
         names = [f"{verb}_{noun}" for verb in _VERBS for noun in _NOUNS]
         return self._random("tools").sample(names, self.tool_count)
+
+    @property
+    def plain_tools(self) -> list[str]:
+        """Those that no argument rule names."""
+        return self.tools[3:]
 
     @cached_property
     def roots(self) -> list[str]:
