@@ -8,11 +8,11 @@ import pytest
 
 from capneg import Unavailable
 from capneg_ops.bench import load
-from capneg_ops.bench.generators import LoadResult
+from capneg_ops.bench.clusters import Spread, project
 from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.bench.load import Round, Series, interleave, open_loop
+from capneg_ops.bench.memory import growth_row
 from capneg_ops.bench.runner import figure
-from capneg_ops.bench.workers import NegotiationCosts, growth_row, project
 
 
 @pytest.mark.parametrize(
@@ -56,19 +56,6 @@ async def test_a_stall_counts_against_the_calls_that_were_due_during_it():
     assert min(played.latencies) >= 100
 
 
-def test_only_timely_grants_within_the_window_are_useful():
-    early, late, after = (0.5, 1.0), (1.0, 3.5), (5.9, 6.1)
-    granted = [early, late, after, (1.0, 3.0), (5.0, 5.5)]
-    tally = LoadResult(12, 6.0, granted, Counter(overloaded=4))
-    assert tally.useful_rate(since=2) == 2 / 4
-    assert tally.details() == {
-        "offered_per_s": 2,
-        "granted_count": 5,
-        "overloaded_count": 4,
-        "unanswered_count": 3,
-    }
-
-
 @pytest.mark.parametrize(
     ("sizes", "flat"),
     [([50, 80, 81, 80], True), ([50, 55, 60, 65], False), ([50, 50, 70, 50], False)],
@@ -78,11 +65,12 @@ def test_memory_is_flat_if_the_second_half_adds_little(sizes, flat):
 
 
 def test_the_projection_follows_from_the_costs():
-    costs = NegotiationCosts(worker=300, redis=20, nats=80, append=25, record_bytes=1000)
-    rows = project(costs)
-    assert [row.value for row in rows] == [43, 3, 12, 100, 40_000, 50_000]
-    assert all(row.name.startswith("projected: ") for row in rows)
-    assert "ceiling 1, the audit's one leader" in rows[4].name
+    records, keys = Counter(a=40, b=40, c=48), Counter(hot=30, cold=20, colder=10)
+    rows = project(Spread(300, 80, 20, records, Counter(), Counter(), keys), 64, 5)
+    assert [row.value for row in rows] == pytest.approx([43, 12, 3, 0.1125, 1, 0.5])
+    assert [row.is_met for row in rows[3:]] == [True, False, True]
+    assert all(row.name.startswith("projected ") for row in rows)
+    assert rows[4].name.endswith("the busiest key, hot")
 
 
 @pytest.mark.parametrize(

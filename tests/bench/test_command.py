@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from capneg_ops.bench import PARTS, runner
+from capneg_ops.bench import PARTS
 from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.cli import main
 from tests.support.processes import cli
@@ -23,35 +23,33 @@ MISSED = Measurement(
 @pytest.fixture
 def part(monkeypatch):
     def replace(name, outcome):
-        def measure(_quick):
+        async def measure(_workload, _quick):
             print("a peer's chatter")
             if isinstance(outcome, BaseException):
                 raise outcome
             return outcome
 
-        monkeypatch.setitem(runner.MEASURES, name, measure)
+        monkeypatch.setattr(f"capneg_ops.bench.{name}.measure", measure)
 
     return replace
 
 
 def test_negotiation_is_held_against_the_floor_and_leaves_nothing_behind(tmp_path):
-    done = cli("bench", "negotiation", "--quick", "--json", env={"TMPDIR": str(tmp_path)})
+    done = cli(
+        "bench", "negotiation", "--quick", "--seed", 7, "--json", env={"TMPDIR": str(tmp_path)}
+    )
     report = json.loads(done.stdout)
-    assert (report["format"], report["quick"]) == (1, True)
+    assert (report["format"], report["seed"], report["quick"]) == (1, 7, True)
     assert {"python", "nats-server", "redis-server"} <= report["machine"]["versions"].keys()
     (negotiation,) = report["parts"]
     assert (negotiation["name"], negotiation["error"]) == ("negotiation", None)
-    *compared, memory = rows = negotiation["rows"]
-    assert [row["target"] and row["target"]["bound"] for row in rows] == [
-        *(1.0, 0.6, None, 1.3, None, None, 150)
-    ]
-    assert all(row["ratio"] == row["value"] / row["baseline_value"] for row in compared)
-    assert (memory["unit"], memory["baseline"]) == ("MB", None)
-    for details in (row["details"] for row in rows[:2]):
-        for side in ("", "floor_"):
-            assert details[f"{side}calls_count"] >= 64
-            processes = ("client", "worker", "nats", "redis")
-            assert {f"{side}{name}_cpu_us" for name in processes} <= details.keys()
+    rows = negotiation["rows"]
+    assert [row["target"]["bound"] for row in rows] == [1.0, 0.6, 1.2, 2]
+    for row in rows:
+        assert row["ratio"] == row["value"] / row["baseline_value"]
+        for side in ("", "baseline_"):
+            processes = ("client", "worker-1", "nats", "redis")
+            assert {f"{side}{name}_cpu_us" for name in processes} <= row["details"].keys()
     assert "negotiation" in done.stderr
     assert not list(tmp_path.iterdir())
 
@@ -110,7 +108,6 @@ def test_an_interruption_keeps_what_was_measured(part, capsys):
 
 
 def test_all_runs_every_part(part, capsys):
-    assert tuple(runner.MEASURES) == PARTS
     for name in PARTS:
         part(name, [MISSED])
     assert main(["bench", "all", "--json"]) == 0

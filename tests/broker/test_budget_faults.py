@@ -21,7 +21,7 @@ from capneg_workers.store.layout import RECEIPTS, stream_of
 from capneg_workers.store.meter_store import Receipt
 from tests.support.budgets import TOOLS, asking, left, outcome, provide
 from tests.support.confirming import answer, waiting
-from tests.support.processes import cli, frozen, is_running
+from tests.support.processes import frozen, is_running
 from tests.support.stack import EVERYTHING, running_stack
 from tests.support.waiting import eventually, until
 from tests.support.wire import now, wire_agent
@@ -420,8 +420,3 @@ async def test_a_lease_whose_renewal_a_restore_lost_goes_on_with_its_count(tmp_p
 
         await until(is_resumed)
         assert await left(lease) == [1]
-
-
-def test_the_benchmark_holds_authorize_against_a_negotiation():
-    (part,) = json.loads(cli("bench", "budgets", "--quick", "--json").stdout)["parts"]
-    assert [(row["target"]["bound"], row["ratio"] > 0) for row in part["rows"]] == [(1.5, True)] * 3

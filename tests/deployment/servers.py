@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 
 from capneg._readers.credentials import read_credentials
+from capneg_ops.bench.servers import Servers
 from capneg_ops.cli.worker import _prepare_store
-from capneg_ops.stack.network import free_ports, is_free
+from capneg_ops.stack.network import is_free
 from capneg_ops.stack.servers import find_programs
 from capneg_schemas.credentials import WorkerCredentials
 from capneg_schemas.documents import Policy, convert
@@ -27,10 +28,6 @@ NATS, REDIS = find_programs()
 KNOWS_SYNC_INTERVAL = b"v2.9." not in subprocess.check_output([NATS, "--version"])
 
 
-def addresses(ports, scheme=""):
-    return ",".join(f"{scheme}{HOST}:{port}" for port in ports)
-
-
 def holds(condition):
     """False while a server does not answer."""
     with contextlib.suppress(redis.RedisError):
@@ -38,46 +35,13 @@ def holds(condition):
     return False
 
 
-class Site(contextlib.ExitStack):
+class Site(Servers):
     def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
+        super().__init__(folder)
         self.stack = Stack(folder / "keys", None, None)
-        self.processes = {}
-        """By port."""
 
-    def ports(self, count):
-        return free_ports(count)
-
-    def start(self, port, *words):
-        log = self.folder / f"{port}.log"
-        (own := self.folder / f"cwd-{port}").mkdir(exist_ok=True)
-        process = self.processes[port] = self.enter_context(background(words, log, cwd=own))
-        wait_for(lambda: process.poll() is not None or not is_free(HOST, port))
-        assert process.poll() is None, log.read_text()
-        return process
-
-    def redis(self, port, *settings, flags=()):
-        (folder := self.folder / f"redis-{port}").mkdir()
-        lines = [f"bind {HOST}", f"port {port}", f'dir "{folder}"', 'save ""', *settings, ""]
-        (folder / "redis.conf").write_text("\n".join(lines))
-        return self.start(port, REDIS, folder / "redis.conf", *flags)
-
-    def redis_client(self, port, password=None):
-        url = f"redis://{HOST}:{port}"
-        return self.enter_context(redis.Redis.from_url(url, password=password))
-
-    def nats(self, port, *settings, data="data", accounts="keys/nats-accounts.conf", jetstream=""):
-        store = self.folder / f"{data}-{port}"
-        lines = [
-            f'listen: "{HOST}:{port}"',
-            f"server_name: n{port}",
-            f'include "{accounts}"',
-            f'jetstream {{ store_dir: "{store}", max_file: 16GB, {jetstream} }}',
-            *settings,
-        ]
-        (config := self.folder / f"nats-{port}.conf").write_text("\n".join(lines))
-        return self.start(port, NATS, "--config", config)
+    def spawn(self, words, log, cwd):
+        return self.enter_context(background(words, log, cwd=cwd))
 
     def set_up(self, nats_url, redis_url, *flags):
         return self.stack.command("setup", "--nats-url", nats_url, "--redis-url", redis_url, *flags)

@@ -3,8 +3,7 @@
 import subprocess
 
 from capneg_ops.admin.nats_auth import _jwt, new_seed, public_key
-from tests.deployment.servers import HOST, addresses
-from tests.support.waiting import wait_for
+from tests.deployment.servers import HOST
 
 _LIMITS = dict.fromkeys(("subs", "data", "payload", "conn", "imports", "exports"), -1)
 _JETSTREAM = dict.fromkeys(("disk_storage", "mem_storage", "streams", "consumer"), -1)
@@ -43,13 +42,3 @@ def write_accounts(path, account, signing_key, neighbour):
 
 def tls_setting(folder):
     return f'tls {{ cert_file: "{folder}/tls.crt", key_file: "{folder}/tls.key" }}'
-
-
-def start_cluster(site, ports, *settings, **options):
-    routes = site.ports(len(ports))
-    peers = f"routes: {addresses(routes, 'nats://').split(',')}"
-    for port, route in zip(ports, routes, strict=True):
-        cluster = f'cluster {{ name: c, listen: "{HOST}:{route}", {peers} }}'
-        site.nats(port, *settings, cluster, **options)
-    logs = [site.folder / f"{port}.log" for port in ports]
-    wait_for(lambda: any("new metadata leader" in log.read_text() for log in logs))

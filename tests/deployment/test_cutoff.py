@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from capneg._readers import read_credentials
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.users import EndedUser, end_users, ended_users, is_ended, note_end
+from capneg_ops.bench.servers import addresses, nats_cluster
 from capneg_ops.controller.cutoff import cutting_off
 from capneg_schemas.credentials import ControllerCredentials, WorkerCredentials
 from capneg_schemas.errors import InvalidInput, Unavailable
 from capneg_schemas.records import Enrolment
 from capneg_workers import ACCESS, AGENTS, open_store, stream_of
-from tests.deployment.servers import HOST, addresses, stop
-from tests.deployment.shared_nats import start_cluster
+from tests.deployment.servers import HOST, stop
 from tests.support.nats_users import connected, is_refused, new_user
 from tests.support.waiting import eventually, until
 
@@ -153,7 +153,7 @@ async def test_a_full_list_is_told_stops_no_rotation_and_empties_with_a_new_sign
 async def test_racing_controllers_end_users_on_every_node_and_on_one_that_was_away(site):
     ports = site.ports(3)
     set_up(site, *ports)
-    start_cluster(site, ports)
+    nats_cluster(site, ports)
     urls = [f"nats://{HOST}:{port}" for port in ports]
 
     async def is_ready():

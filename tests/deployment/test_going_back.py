@@ -13,6 +13,7 @@ import pytest
 
 import capneg
 from capneg._client import ask_broker
+from capneg_ops.bench.servers import addresses
 from capneg_schemas.records import ArchiverStatus, Epochs
 from capneg_schemas.wire import Confirm, RevocationList
 from capneg_workers import (
@@ -27,7 +28,7 @@ from capneg_workers import (
 )
 from capneg_workers.store import vouching
 from capneg_workers.store.layout import CALL_SUBJECT, REVOCATION_SUBJECT
-from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, addresses, agree, stop
+from tests.deployment.servers import HOST, KNOWS_SYNC_INTERVAL, agree, stop
 from tests.faults.divergence import unless_nats_diverged
 from tests.support.documents import offering
 from tests.support.guards import denial, verdict

@@ -5,12 +5,13 @@ import asyncio
 import pytest
 
 from capneg import InvalidInput
+from capneg_ops.bench.servers import redis_cluster
 from capneg_workers import check_redis_url
 from capneg_workers.store.redis import open_redis, read_topology
-from tests.deployment.redis_groups import cluster, sentinel_group
+from tests.deployment.redis_groups import sentinel_group
 
 
-@pytest.mark.parametrize("group", [sentinel_group, cluster])
+@pytest.mark.parametrize("group", [sentinel_group, redis_cluster])
 async def test_more_commands_at_once_than_redis_pys_pools_allow_by_themselves(site, group):
     async with open_redis(group(site)[0]) as redis:
         assert await asyncio.gather(*(redis.get("absent") for _ in range(128))) == [None] * 128

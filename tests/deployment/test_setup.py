@@ -8,9 +8,10 @@ import pytest
 
 from capneg_ops.admin.nats_auth import new_seed, public_key
 from capneg_ops.admin.replicas import check_replicas
+from capneg_ops.bench.servers import addresses, nats_cluster
 from capneg_ops.jetstream import on_stream, stream_names
-from tests.deployment.servers import HOST, addresses, agree
-from tests.deployment.shared_nats import certificate, start_cluster, tls_setting, write_accounts
+from tests.deployment.servers import HOST, agree
+from tests.deployment.shared_nats import certificate, tls_setting, write_accounts
 from tests.support.commands import command
 
 URLS = ["--nats-url", "nats://nats", "--private-network", "--redis-url", "redis://redis"]
@@ -23,7 +24,7 @@ async def test_agents_negotiate_on_another_operators_cluster_with_tls_and_replic
     told = site.set_up(addresses(ports, "tls://"), f"redis://{HOST}:{redis_port}", *flags).stdout
     (signing_key,) = re.findall(r"signing key (\w+)", told)
     write_accounts(site.folder / "theirs.conf", account, signing_key, new_seed("account"))
-    start_cluster(site, ports, tls_setting(site.folder), accounts="theirs.conf")
+    nats_cluster(site, ports, tls_setting(site.folder), accounts="theirs.conf")
     site.redis(redis_port)
 
     # As before a restore, there is no stream that could tell of the cluster.

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import capneg
 from capneg_ops.admin.replicas import set_replicas
-from tests.deployment.redis_groups import cluster, sentinel_group
-from tests.deployment.servers import HOST, Site, addresses
-from tests.deployment.shared_nats import start_cluster
+from capneg_ops.bench.servers import addresses, nats_cluster, redis_cluster
+from tests.deployment.redis_groups import sentinel_group
+from tests.deployment.servers import HOST, Site
 from tests.faults import clocks, eager_archiver
 from tests.faults.nats_proxy import NatsProxy
 from tests.faults.workload import POLICY
@@ -81,7 +81,7 @@ class OwnRig(Rig):
         if layout.redis == "sentinel":
             self.redis_url, self.redis, self.replica, self.sentinel = sentinel_group(site)
         elif layout.redis == "cluster":
-            self.redis_url, self.redis_nodes = cluster(site)
+            self.redis_url, self.redis_nodes = redis_cluster(site)
         else:
             (self.redis,) = site.ports(1)
             site.redis(self.redis)
@@ -94,7 +94,7 @@ class OwnRig(Rig):
         if is_relayed:
             await self._start_relayed_cluster()
         elif layout.nats_nodes > 1:
-            start_cluster(self.site, self.nats)
+            nats_cluster(self.site, self.nats)
         else:
             self.site.nats(*self.nats)
         for name in LINKS if layout.is_proxied else ():

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 import capneg
-from tests.deployment.redis_groups import cluster, sentinel_group
-from tests.deployment.servers import HOST, REDIS, addresses, agree, stop
+from capneg_ops.bench.servers import addresses, redis_cluster
+from tests.deployment.redis_groups import sentinel_group
+from tests.deployment.servers import HOST, REDIS, agree, stop
 from tests.recovery.deployment import Deployment
 from tests.support.documents import needing
 from tests.support.guards import denial, verdict
@@ -21,7 +22,7 @@ def single(site):
     return (f"redis://:secret@{HOST}:{port}",)
 
 
-@pytest.mark.parametrize("group", [single, sentinel_group, cluster])
+@pytest.mark.parametrize("group", [single, sentinel_group, redis_cluster])
 async def test_it_serves_all_but_negotiations_until_redis_is_back(site, group):
     deployment = Deployment(site, group(site)[0])
     servers = {port: each for port, each in site.processes.items() if each.args[0] == str(REDIS)}

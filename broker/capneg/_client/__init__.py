@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from capneg._client.call_shape import LIST_KEYS, CallShape, Shape, join
     from capneg._client.callers import Caller, caller, serving
     from capneg._client.calling import Tool
+    from capneg._client.channel import Channel
     from capneg._client.discovery import Matches, report_miss
     from capneg._client.forks import loop_of, own_agent, own_grant, own_lease, share_with_children
     from capneg._client.guard import (
@@ -75,6 +76,7 @@ else:
             "capneg._client.call_shape": ["LIST_KEYS", "CallShape", "Shape", "join"],
             "capneg._client.callers": ["Caller", "caller", "serving"],
             "capneg._client.calling": ["Tool"],
+            "capneg._client.channel": ["Channel"],
             "capneg._client.judging": ["Callee", "Used", "as_shown", "judge", "terms_for"],
             "capneg._client.signatures": [
                 "Default",
@@ -138,6 +140,7 @@ __all__ = [
     "CallShape",
     "Callee",
     "Caller",
+    "Channel",
     "Clearance",
     "Default",
     "Function",

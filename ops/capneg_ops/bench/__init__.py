@@ -1,4 +1,4 @@
-"""`capneg bench`. `runner` runs the parts, each of which measures one subject on a `harness`.
+"""The parts of `capneg bench`. Each is a module of that name, whose `measure` `runner` calls.
 
 This module has only their names, as `capneg --help` loads it.
 """

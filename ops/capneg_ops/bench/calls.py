@@ -8,9 +8,8 @@ import msgspec
 from nats.aio.msg import Msg
 
 import capneg
-from capneg_ops.bench.harness import PATIENCE_SECONDS, Measurement, running_testbed
+from capneg_ops.bench.harness import PATIENCE_SECONDS, Measurement, compared, running_testbed
 from capneg_ops.bench.load import Operation, Series, closed_loop, connect_plain, interleave
-from capneg_ops.bench.negotiation import compared
 from capneg_ops.bench.remote import in_subprocess
 from capneg_ops.bench.workload import Workload
 from capneg_schemas.credentials import BusAccess

@@ -70,15 +70,9 @@ async def _known_token(
     started = time.thread_time()
     await _close_and_report(guard)
     reporting = 1e6 * (time.thread_time() - started) / (rounds * size)
-    return Measurement(
-        name="guard.check, a known token",
-        unit="µs",
-        value=value,
-        baseline="biscuit-python, authorise only",
-        baseline_value=baseline if theirs else None,
-        target=Target("at most", 0.2),
-        details={"reporting_cpu_us": reporting},
-    )
+    peer = "biscuit-python, authorise only", baseline if theirs else None, Target("at most", 0.2)
+    details = {"reporting_cpu_us": reporting}
+    return Measurement("guard.check, a known token", "µs", value, *peer, details)
 
 
 def _fresh_proof(
@@ -98,14 +92,8 @@ def _fresh_proof(
     rounds, size = (1, 5) if quick else (10, 200)
     calls = _calls(workload.plain_tools, workload.roots[:1])
     value, baseline = _time_interleaved([Checker(prepare, check), theirs], calls, rounds, size)
-    return Measurement(
-        name="guard.check, a fresh proof",
-        unit="µs",
-        value=value,
-        baseline="tenuo, authorize_one with proof",
-        baseline_value=baseline if theirs else None,
-        target=Target("at most", 1.0),
-    )
+    peer = "tenuo, authorize_one with proof", baseline if theirs else None, Target("at most", 1)
+    return Measurement("guard.check, a fresh proof", "µs", value, *peer)
 
 
 def _time_interleaved(

@@ -41,7 +41,6 @@ _STREAMS: Final = [in_partition(DECISIONS, number) for number in range(_NODES)]
 _MOST_PARTITIONS: Final = 64
 _LOAD: Final = 0.7
 """The part of a core that each process is planned to use."""
-_EVEN: Final = Target("at most", 1.2)
 
 
 class Spread(NamedTuple):
@@ -64,23 +63,25 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
     seconds, agents = (0.5, 4) if quick else (6, IN_FLIGHT)
     providers, rows = agent_names("coder", agents), []
     async with _running_clusters(workload) as (testbed, store, shards):
-        applies = await set_partitions(store, _NODES) / 1000
         for name in providers:
             await testbed.provide(workload.descriptor(name))
         async with requesting(testbed, workload, agents, providers) as client:
-            show_step("waiting for the partitions to apply")
-            await sleep_until(applies, time.time)
             busy = partial(client.call, Requesters.keep_busy, seconds)
+            show_step("one partition")
+            await (whole := Series(testbed.pids, busy)).add_round()
+            leading = max(whole.cpu_micros(name) for name in testbed.pids if "nats" in name)
+            show_step(f"waiting for {_NODES} partitions to apply")
+            await sleep_until(await set_partitions(store, _NODES) / 1000, time.time)
             for case, asked in ((f"{agents} providers", agents), ("one provider", 1)):
                 show_step(case)
                 await client.call(Requesters.turn_to, providers[:asked])
                 spread = await _spread(testbed, store, shards, busy)
                 rows += [
-                    _busiest(f"partition's records, {case}", spread.records, _EVEN),
-                    _busiest(f"leader's records, {case}", spread.led, _EVEN),
-                    _busiest(f"Redis shard's commands, {case}", spread.shards, _EVEN),
+                    _busiest(f"partition's records, {case}", spread.records),
+                    _busiest(f"leader's records, {case}", spread.led),
+                    _busiest(f"Redis shard's commands, {case}", spread.shards),
                 ]
-        return [*rows, *project(spread, await _archiving_micros(testbed, store))]
+        return [*rows, *project(spread, leading, await _archiving_micros(testbed, store))]
 
 
 @contextlib.asynccontextmanager
@@ -145,50 +146,41 @@ async def _archiving_micros(testbed: Testbed, store: Store) -> float:
     async with meter, asyncio.timeout(2 * PATIENCE_SECONDS):
         smaller = info["config"] | {"max_bytes": 3 * info["state"]["bytes"]}
         await on_stream(store, "UPDATE", stream, smaller)
-        while (first := (await store.jetstream.stream_info(stream)).state.first_seq) <= 1:  # noqa: ASYNC110
+        moved = 0
+        while not moved:
             await asyncio.sleep(0.2)
-    return meter.micros_each(first - 1)["archiver"]
+            state = (await store.jetstream.stream_info(stream)).state
+            moved = state.first_seq - info["state"]["first_seq"]
+    return meter.micros_each(moved)["archiver"]
 
 
-def _busiest(what: str, counts: Counter[str], target: Target) -> Measurement:
+def _busiest(what: str, counts: Counter[str]) -> Measurement:
     shares = {f"{name}_percent": 100 * count / counts.total() for name, count in counts.items()}
-    return Measurement(
-        name=f"the busiest {what}",
-        unit="%",
-        value=max(shares.values()),
-        baseline="an even share",
-        baseline_value=100 / _NODES,
-        target=target,
-        details=shares,
-    )
+    even = "an even share", 100 / _NODES, Target("at most", 1.2)
+    return Measurement(f"the busiest {what}", "%", max(shares.values()), *even, shares)
 
 
-def project(spread: Spread, archiving: float) -> list[Measurement]:
+def project(spread: Spread, leading: float, archiving: float) -> list[Measurement]:
     """What 100,000 a second would take, if each cost what it did, and all went to one provider.
 
-    A leader is charged all of NATS's time for its records, though its followers and the agents'
-    nodes bear most of that. A key is charged Redis's time by its share of the commands.
+    `leading` is the busiest node's time for a negotiation while one stream took every record. A key
+    is charged Redis's time by its share of the commands.
     """
     key, commands = spread.keys.most_common(1)[0]
-    skew = _NODES * max(spread.records.values()) / spread.records.total()
+    share = _NODES * max(spread.records.values()) / spread.records.total() / _MOST_PARTITIONS
     pooled = {"workers": spread.worker, "NATS cores": spread.nats, "Redis shards": spread.redis}
     single = {
-        f"the busiest leader, of {_MOST_PARTITIONS} partitions": (
-            spread.nats * skew / _MOST_PARTITIONS
-        ),
+        f"the busiest leader, of {_MOST_PARTITIONS} partitions": leading * share,
         f"the busiest key, {key}": spread.redis * commands / spread.keys.total(),
         "the archiver": archiving,
     }
-    prefix, most = f"projected for {RATE:,} a second: ", Target("at most", _LOAD)
-    return [
-        Measurement(
-            name=prefix + what,
-            unit=what.split()[-1],
-            value=math.ceil(RATE * micros / 1e6 / _LOAD),
-            details={"cpu_us": micros},
+    rows, prefix = [], f"projected for {RATE:,} a second: "
+    for what, micros in pooled.items():
+        needed = math.ceil(RATE * micros / 1e6 / _LOAD)
+        rows.append(
+            Measurement(prefix + what, what.split()[-1], needed, details={"cpu_us": micros})
         )
-        for what, micros in pooled.items()
-    ] + [
-        Measurement(name=prefix + what, unit="cores", value=RATE * micros / 1e6, target=most)
-        for what, micros in single.items()
-    ]
+    for what, micros in single.items():
+        cores = RATE * micros / 1e6
+        rows.append(Measurement(prefix + what, "cores", cores, target=Target("at most", _LOAD)))
+    return rows

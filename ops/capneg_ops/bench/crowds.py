@@ -44,10 +44,10 @@ class _Speaker(Channel):
     """It is never opened."""
 
     def frame(self, message: wire.Message) -> bytes:
-        return self.key.frame("message", message)
+        return self._frame(message, self._mac_keys_for(message))
 
     def read(self, message: wire.Message, response: Msg) -> wire.Reply:
-        return self._read(response.data)
+        return self._read_reply(self._mac_keys_for(message), response)
 
 
 class Crowd:
@@ -104,7 +104,7 @@ class Crowd:
             await self._send(message, answer.set_result)
             reply = speaker.read(message, await asyncio.wait_for(answer, PATIENCE_SECONDS))
             if isinstance(reply, wire.Failed):
-                raise RuntimeError(f"{name} could not advertise: {reply.message}")  # noqa: TRY004
+                raise RuntimeError(f"{name} could not advertise: {reply.message}")
             self._heartbeats.append((name, fields | {"digest": offer.digest}))
 
         await for_each(providers, advertise)

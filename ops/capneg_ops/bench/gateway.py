@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import IO, Any, Final, NamedTuple, cast
+from typing import IO, Any, Final, cast
 
 from capneg._files import write_json
 from capneg_ops.bench import echo_server
@@ -32,7 +32,6 @@ from capneg_ops.bench.harness import (
     running_testbed,
     show_step,
 )
-from capneg_ops.bench.load import cpu_seconds
 from capneg_ops.bench.workload import Workload
 from capneg_ops.stack.network import LOOPBACK, free_ports
 
@@ -45,7 +44,6 @@ _SERVER: Final = (sys.executable, "-I", echo_server.__file__)
 _TRANSPORTS: Final = ("stdio", "HTTP")
 _WARMING_CALLS: Final = 2
 _FILES: Final = 100
-_MOST_SECONDS_A_ROW: Final = 4
 
 
 class _McpClient:
@@ -102,24 +100,6 @@ def _over_http(port: int, credentials: Callable[[], dict[str, str]] = dict) -> I
         yield _McpClient(exchange)
 
 
-class _Route(NamedTuple):
-    """A client of the server, and the process that its calls pass through, if any."""
-
-    client: _McpClient
-    pid: int | None = None
-
-    @property
-    def cpu_ms(self) -> float:
-        return 1000 * cpu_seconds(self.pid) if self.pid else 0
-
-
-class _CallCost(NamedTuple):
-    """Of one call, in milliseconds."""
-
-    latency: float
-    cpu: float
-
-
 async def measure(_: Workload, quick: bool) -> list[Measurement]:
     transports = _TRANSPORTS[:1] if quick else _TRANSPORTS
     rounds, size = (1, 3) if quick else (30, 20)
@@ -134,16 +114,21 @@ async def measure(_: Workload, quick: bool) -> list[Measurement]:
             made = testbed.exits.enter_context(tempfile.TemporaryDirectory(prefix="capneg-bench-"))
             folder = await asyncio.to_thread(Path(made).resolve)
             routes = await _routes(testbed, folder, transport, with_peer)
-            await asyncio.to_thread(_require_denials, routes[1].client, folder)
+            await asyncio.to_thread(_require_denials, routes[1], folder)
             paths = itertools.cycle(_files_in(folder))
             costs = await asyncio.to_thread(_time_interleaved, routes, paths, rounds, size)
             rows.append(_row(f"mcp serve adds, {transport} server, ten tools in turn", *costs))
     return rows
 
 
-async def _routes(testbed: Testbed, folder: Path, transport: str, with_peer: bool) -> list[_Route]:
+async def _routes(
+    testbed: Testbed, folder: Path, transport: str, with_peer: bool
+) -> list[_McpClient]:
     """The direct one, ours, and the peer's."""
-    enter = partial(asyncio.to_thread, testbed.exits.enter_context)
+
+    async def enter(client: contextlib.AbstractContextManager[_McpClient]) -> _McpClient:
+        return await asyncio.to_thread(lambda: testbed.exits.enter_context(client))
+
     own, ours, theirs = free_ports(3)
     if transport == "stdio":
         direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
@@ -154,21 +139,19 @@ async def _routes(testbed: Testbed, folder: Path, transport: str, with_peer: boo
     write_json(paths, {"tools": {tool: {"path": {"read": "path"}} for tool in TOOLS}})
     flags = ("--paths", paths, "--creds", testbed.credentials("coder"))
     command = (*CAPNEG, "mcp", "serve", *flags, "--listen", f"{LOOPBACK}:{ours}", flag, *upstream)
-    gateway = await testbed.start("gateway", *command, port=ours)
+    await testbed.start("gateway", *command, port=ours)
     # It answers once it is advertised, if only to refuse.
     await enter(_over_http(ours))
     terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
     request = {"protocols": [{"name": "mcp"}], "require": terms}
     grant = await (await testbed.connect("planner")).negotiate("coder", request)
     proving = partial(grant.headers, "POST", _url(ours))
-    clients: list[tuple[Any, int | None]] = [
-        (direct, None),
-        (_over_http(ours, proving), gateway.pid),
-    ]
+    clients = [direct, _over_http(ours, proving)]
     if with_peer:
         peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy", theirs, *upstream)
-        clients.append((_over_http(theirs), (await testbed.start("peer", *peer, port=theirs)).pid))
-    return [_Route(cast("_McpClient", await enter(client)), pid) for client, pid in clients]
+        await testbed.start("peer", *peer, port=theirs)
+        clients.append(_over_http(theirs))
+    return [await enter(client) for client in clients]
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -184,22 +167,15 @@ def _require_denials(ours: _McpClient, folder: Path) -> None:
 
 
 def _time_interleaved(
-    routes: Sequence[_Route], paths: Iterator[str], rounds: int, size: int
-) -> list[_CallCost]:
-    calls = list(itertools.islice(itertools.cycle(TOOLS), _WARMING_CALLS + size))
-    times: dict[_Route, list[float]] = {route: [] for route in routes}
-    before = {route: route.cpu_ms for route in routes}
-    finished, deadline = 0, time.monotonic() + _MOST_SECONDS_A_ROW
-    while finished < rounds and time.monotonic() < deadline:
-        finished += 1
-        for route, taken in times.items():
-            taken.extend(
-                [_time(route.client, tool, next(paths)) for tool in calls][_WARMING_CALLS:]
-            )
-    count = finished * len(calls)
-    return [
-        _CallCost(median(times[route]), (route.cpu_ms - before[route]) / count) for route in routes
-    ]
+    routes: Sequence[_McpClient], paths: Iterator[str], rounds: int, size: int
+) -> list[float]:
+    """The median milliseconds of a call by each."""
+    tools = list(itertools.islice(itertools.cycle(TOOLS), _WARMING_CALLS + size))
+    times: list[list[float]] = [[] for _ in routes]
+    for _ in range(rounds):
+        for route, taken in zip(routes, times, strict=True):
+            taken.extend([_time(route, tool, next(paths)) for tool in tools][_WARMING_CALLS:])
+    return list(map(median, times))
 
 
 def _time(client: _McpClient, tool: str, path: str) -> float:
@@ -209,18 +185,10 @@ def _time(client: _McpClient, tool: str, path: str) -> float:
     return 1000 * (time.perf_counter() - started)
 
 
-def _row(
-    name: str, direct: _CallCost, ours: _CallCost, theirs: _CallCost | None = None
-) -> Measurement:
-    details = {"direct_ms": direct.latency, "gateway_cpu_ms": ours.cpu}
+def _row(name: str, direct: float, ours: float, theirs: float | None = None) -> Measurement:
+    peer = "a FastMCP proxy with a shared client", theirs and theirs - direct
     return Measurement(
-        name=name,
-        unit="ms",
-        value=ours.latency - direct.latency,
-        baseline="a FastMCP proxy with a shared client",
-        baseline_value=theirs.latency - direct.latency if theirs else None,
-        target=Target("at most", 0.5),
-        details=details | {"peer_cpu_ms": theirs.cpu} if theirs else details,
+        name, "ms", ours - direct, *peer, Target("at most", 0.5), {"direct_ms": direct}
     )
 
 

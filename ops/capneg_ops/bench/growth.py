@@ -23,15 +23,8 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
         loads = workload, replace(workload, **{field: usual * _FACTOR})
         turns = [[_micros(load, requests) for load in loads] for _ in range(rounds)]
         small, large = map(median, zip(*turns, strict=True))
-        row = Measurement(
-            name=f"capneg.decide, ten times the {what}",
-            unit="µs",
-            value=large,
-            baseline=f"{usual} {what}",
-            baseline_value=small,
-            target=Target("at most", 12),
-        )
-        rows.append(row)
+        name, most = f"capneg.decide, ten times the {what}", Target("at most", 12)
+        rows.append(Measurement(name, "µs", large, f"{usual} {what}", small, most))
         await asyncio.sleep(0)
     return rows
 

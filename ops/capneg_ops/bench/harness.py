@@ -25,6 +25,7 @@ from capneg._readers import read_credentials
 from capneg_ops.admin import nats_auth
 from capneg_ops.admin.enrolment import enrol
 from capneg_ops.admin.folder import Folder
+from capneg_ops.bench.load import Series
 from capneg_ops.bench.workload import Document
 from capneg_ops.output import Exit
 from capneg_ops.process import STOP_SIGNALS, until_stopped
@@ -45,7 +46,7 @@ class Target(Struct, frozen=True):
     bound: float
 
 
-class Measurement(Struct, frozen=True, kw_only=True):
+class Measurement(Struct, frozen=True):
     name: str
     unit: str
     value: float
@@ -70,6 +71,24 @@ class Measurement(Struct, frozen=True, kw_only=True):
         if self.target.kind == "at least":
             return judged >= self.target.bound
         return judged <= self.target.bound
+
+
+MEMORY_TARGET: Final = Target("at most", 150)
+
+
+def compared(
+    name: str, ours: Series, baseline: str, theirs: Series, bound: float, rank: int = 0
+) -> Measurement:
+    """Of their rates, or with a `rank`, of that percentile of their latencies."""
+    return Measurement(
+        name=f"{name}, p{rank}" if rank else name,
+        unit="ms" if rank else "/s",
+        value=ours.latency(rank) if rank else ours.rate,
+        baseline=baseline,
+        baseline_value=theirs.latency(rank) if rank else theirs.rate,
+        target=Target("at most" if rank else "at least", bound),
+        details=ours.details() | theirs.details("baseline_"),
+    )
 
 
 class Testbed:

@@ -1,23 +1,19 @@
 """Separate agents negotiate through one worker, in turn with the floor on the same servers."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from typing import Final
 
 from capneg_ops.bench import floor
 from capneg_ops.bench.floor import FloorClient, FloorWorker
-from capneg_ops.bench.harness import Measurement, Target, Testbed, running_testbed, show_step
+from capneg_ops.bench.harness import Measurement, Testbed, compared, running_testbed, show_step
 from capneg_ops.bench.load import IN_FLIGHT, Series, interleave
 from capneg_ops.bench.remote import in_subprocess
 from capneg_ops.bench.requesters import Requesters, requesting
 from capneg_ops.bench.workload import REQUESTS_EACH, Workload
 from capneg_workers import read_records
 
-MEMORY_TARGET: Final = Target("at most", 150)
-
 _FLOOR: Final = "the floor"
-_MANY_TOOLS: Final = 1000
 
 
 async def measure(workload: Workload, quick: bool) -> list[Measurement]:
@@ -34,12 +30,13 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
         servers = {name: testbed.pids[name] for name in ("nats", "redis")}
         bare = partial(Series, {"client": bare_client.pid, "worker-1": bare_worker.pid} | servers)
         ours = partial(Series, {"client": client.pid} | testbed.pids)
-        bare_busy = partial(bare_client.call, FloorClient.keep_busy)
+        bare_busy = partial(bare_client.call, FloorClient.keep_busy, agents, seconds)
+        bare_lone = partial(bare_client.call, FloorClient.keep_busy, 1, seconds)
         busy = partial(client.call, Requesters.keep_busy, seconds)
-        warming, warm = await busy(), await bare_busy(agents, seconds)
+        warming, warm = await busy(), await bare_busy()
 
         show_step(f"{agents} agents")
-        peak, cached = bare(partial(bare_busy, agents, seconds)), ours(busy)
+        peak, cached = bare(bare_busy), ours(busy)
         new = ours(partial(busy, new=True))
         for _ in range(rounds):
             await client.call(Requesters.draw, 2 * len(warm.latencies))
@@ -47,7 +44,7 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
 
         show_step("one at a time")
         bare_alone, alone = await interleave(
-            rounds, bare(partial(bare_busy, 1, seconds)), ours(partial(busy, alone=True))
+            rounds, bare(bare_lone), ours(partial(busy, alone=True))
         )
 
         show_step(f"{(rate := round(peak.rate / 2)):,} a second")
@@ -64,40 +61,6 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
         compared("one at a time", alone, _FLOOR, bare_alone, 1.2, rank=50),
         compared("arrivals at half the floor's peak", paced, _FLOOR, bare_paced, 2, rank=99),
     ]
-
-
-async def measure_pinned(workload: Workload, quick: bool) -> list[Measurement]:
-    """The same requests, each for all ten tools, go to a small and a large provider in turn."""
-    rounds, seconds, agents = (1, 0.05, 4) if quick else (5, 1.5, IN_FLIGHT)
-    workload = replace(workload, most_unasked=0)
-    async with running_testbed(workload.policy) as testbed:
-        await testbed.provide(workload.descriptor("coder"))
-        await testbed.provide(workload.descriptor("coder-large", _MANY_TOOLS))
-        async with requesting(testbed, workload, agents) as client:
-            busy = partial(client.call, Requesters.keep_busy, seconds)
-            small, large = (Series({"client": client.pid} | testbed.pids, busy) for _ in range(2))
-            for number in range(1, rounds + 1):
-                show_step(f"round {number} of {rounds}")
-                for provider, series in (("coder", small), ("coder-large", large)):
-                    await client.call(Requesters.turn_to, [provider])
-                    await series.add_round()
-    name = f"cached, {_MANY_TOOLS:,} pinned tools offered and {workload.tool_count} granted"
-    return [compared(name, large, f"{workload.tool_count} offered", small, 0.8)]
-
-
-def compared(
-    name: str, ours: Series, baseline: str, theirs: Series, bound: float, rank: int = 0
-) -> Measurement:
-    """Of their rates, or with a `rank`, of that percentile of their latencies."""
-    return Measurement(
-        name=f"{name}, p{rank}" if rank else name,
-        unit="ms" if rank else "/s",
-        value=ours.latency(rank) if rank else ours.rate,
-        baseline=baseline,
-        baseline_value=theirs.latency(rank) if rank else theirs.rate,
-        target=Target("at most" if rank else "at least", bound),
-        details=ours.details() | theirs.details("baseline_"),
-    )
 
 
 async def _require_records(testbed: Testbed, answers: int) -> None:

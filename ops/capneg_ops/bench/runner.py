@@ -1,6 +1,7 @@
 """Run the parts of the benchmark, and report them as a table or as JSON."""
 
 import contextlib
+import importlib
 import os
 import platform
 import re
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Final
@@ -16,44 +17,11 @@ from typing import Any, Final
 import msgspec
 from msgspec import Struct
 
-from capneg_ops.bench import (
-    calls,
-    checks,
-    clusters,
-    gateway,
-    growth,
-    manifests,
-    negotiation,
-    replay,
-    revocation,
-    scale,
-    startup,
-    storms,
-    workers,
-)
 from capneg_ops.bench.harness import Measurement, run_on_uvloop
 from capneg_ops.bench.workload import Workload
 from capneg_ops.output import table
 from capneg_ops.stack.servers import find_programs
 from capneg_schemas.errors import Unavailable
-
-MEASURES: Final[dict[str, Callable[[Workload, bool], Coroutine[Any, Any, list[Measurement]]]]] = {
-    "negotiation": negotiation.measure,
-    "pinned": negotiation.measure_pinned,
-    "revocation": revocation.measure,
-    "storms": storms.measure,
-    "checks": checks.measure,
-    "gateway": gateway.measure,
-    "scale": scale.measure,
-    "memory": workers.measure_memory,
-    "workers": workers.measure_pools,
-    "clusters": clusters.measure,
-    "calls": calls.measure,
-    "growth": growth.measure,
-    "manifests": manifests.measure,
-    "startup": startup.measure,
-    "replay": replay.measure,
-}
 
 _LIBRARIES: Final = ("capneg", "nats-py", "redis", "hiredis", "uvloop", "pynacl", "msgspec")
 _PEERS: Final = ("agent-capability-negotiation", "biscuit-python", "fastmcp", "tenuo")
@@ -80,7 +48,8 @@ def run_part(part: str, seed: int, quick: bool) -> PartResult:
     try:
         # A peer may print, and standard output is for the report alone.
         with contextlib.redirect_stdout(sys.stderr):
-            rows = run_on_uvloop(MEASURES[part](Workload(seed), quick), _MOST_SECONDS)
+            module = importlib.import_module(f"{__package__}.{part}")
+            rows = run_on_uvloop(module.measure(Workload(seed), quick), _MOST_SECONDS)
     except Exception as error:  # noqa: BLE001 (the other parts still have their rows)
         return PartResult(part, time.monotonic() - started, [], _cause(error))
     return PartResult(part, time.monotonic() - started, rows)
@@ -178,7 +147,7 @@ class BenchReport(Struct, frozen=True):
             f"{machine.processor}, {machine.cores} cores, {machine.memory_gib} GiB, "
             f"{machine.system}; seed {self.seed}"
         )
-        yield from _listed({name: f" {text}" for name, text in machine.versions.items()}, "")
+        yield from _listed(map("=".join, machine.versions.items()), "")
 
 
 def figure(value: float) -> str:
@@ -199,7 +168,7 @@ def _describe(result: PartResult, quick: bool) -> Iterator[str]:
     for row in result.rows:
         if row.details:
             yield f"    {row.name}:"
-            details = {key: f"={figure(value)}" for key, value in row.details.items()}
+            details = (f"{key}={figure(value)}" for key, value in row.details.items())
             yield from _listed(details, " " * 6)
 
 
@@ -220,9 +189,6 @@ def _amount(value: float, unit: str) -> str:
     return figure(value) + (unit if unit in ("/s", "%", "x") else f" {unit}")
 
 
-def _listed(items: dict[str, str], indent: str) -> Iterator[str]:
-    # A line breaks between two items, and never within one.
-    text = ", ".join((key + value).replace(" ", "\0") for key, value in items.items())
+def _listed(items: Iterable[str], indent: str) -> list[str]:
     options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent}
-    for line in textwrap.wrap(text, _WIDTH, break_on_hyphens=False, **options):
-        yield line.replace("\0", " ")
+    return textwrap.wrap(", ".join(items), _WIDTH, break_on_hyphens=False, **options)

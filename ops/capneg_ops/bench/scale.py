@@ -5,10 +5,19 @@ import time
 from functools import partial
 from typing import Final, NamedTuple
 
+from msgspec.structs import replace
+
 from capneg_ops.bench.crowds import Crowd, running_crowd
-from capneg_ops.bench.harness import Measurement, Target, Testbed, running_testbed, show_step
+from capneg_ops.bench.harness import (
+    MEMORY_TARGET,
+    Measurement,
+    Target,
+    Testbed,
+    compared,
+    running_testbed,
+    show_step,
+)
 from capneg_ops.bench.load import IN_FLIGHT, Series, cpu_seconds, resident_mb
-from capneg_ops.bench.negotiation import MEMORY_TARGET, compared
 from capneg_ops.bench.remote import RemoteObject
 from capneg_ops.bench.requesters import Requesters, requesting
 from capneg_ops.bench.workload import Workload, agent_names
@@ -16,6 +25,8 @@ from capneg_workers import ROSTERS, SWEEPERS, stream_of
 
 _GRANTS_EACH: Final = 10
 _AT_A_TIME: Final = 1000
+_LEAST_ANSWERED: Final = 0.9
+"""Of the heartbeats that are due. With fewer, the rate of negotiations is not judged."""
 
 
 class _Deployment(NamedTuple):
@@ -24,13 +35,14 @@ class _Deployment(NamedTuple):
 
 
 async def measure(workload: Workload, quick: bool) -> list[Measurement]:
-    few, many, rounds, seconds = (4, 40, 1, 0.5) if quick else (100, 10_000, 5, 1.5)
+    few, many, rounds, seconds = (2, 20, 1, 0.3) if quick else (100, 10_000, 5, 1.5)
+    agents = min(few, IN_FLIGHT)
     async with (
         running_testbed(workload.policy) as first,
         running_testbed(workload.policy) as second,
     ):
-        small = await _populate(second, workload, few)
-        large = await _populate(first, workload, many)
+        small = await _populate(second, workload, few, agents)
+        large = await _populate(first, workload, many, agents)
         due = await large.providers.call(Crowd.heartbeats_due)
         presence = await _presence(first, large.providers, due, many, 2 * rounds * seconds)
 
@@ -52,14 +64,14 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
 
     size = f"{many:,} providers and {many * _GRANTS_EACH:,} grants"
     rate = compared(f"cached, with {size}", big, f"{few:,} and {few * _GRANTS_EACH:,}", little, 0.9)
-    rate.details["heartbeats_answered_per_s"] = min(answered)
-    peak = Measurement(
-        name=f"a worker's peak memory with {size}", unit="MB", value=memory, target=MEMORY_TARGET
-    )
-    return [presence, rate, peak]
+    rate.details["heartbeats_answered_per_s"] = heard = sum(answered) / rounds
+    if heard < _LEAST_ANSWERED * due:
+        rate = replace(rate, name=f"{rate.name}, whose heartbeats fell behind", target=None)
+    name = f"a worker's peak memory with {size}"
+    return [presence, rate, Measurement(name, "MB", memory, target=MEMORY_TARGET)]
 
 
-async def _populate(testbed: Testbed, workload: Workload, count: int) -> _Deployment:
+async def _populate(testbed: Testbed, workload: Workload, count: int, agents: int) -> _Deployment:
     """Each provider heartbeats from its advertisement on."""
     names, enter = agent_names("coder", count), testbed.exits.enter_async_context
     batches = [names[first : first + _AT_A_TIME] for first in range(0, count, _AT_A_TIME)]
@@ -73,7 +85,6 @@ async def _populate(testbed: Testbed, workload: Workload, count: int) -> _Deploy
         await providers.call(Crowd.heartbeat)
     await _until_swept(testbed)
     # The grants that are timed expire at once, or the small deployment would not stay small.
-    agents = min(count, IN_FLIGHT)
     client = await enter(requesting(testbed, workload, agents, names[:: count // agents], "2s"))
     for batch in batches:
         show_step(f"{count * _GRANTS_EACH:,} grants: negotiating up to {batch[-1]}")

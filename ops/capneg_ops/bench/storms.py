@@ -5,9 +5,8 @@ from functools import partial
 from typing import Final
 
 from capneg_ops.bench.crowds import Crowd, running_crowd
-from capneg_ops.bench.harness import Measurement, Testbed, running_testbed, show_step
+from capneg_ops.bench.harness import Measurement, Testbed, compared, running_testbed, show_step
 from capneg_ops.bench.load import IN_FLIGHT, Round, Series, interleave
-from capneg_ops.bench.negotiation import compared
 from capneg_ops.bench.requesters import Requesters, requesting
 from capneg_ops.bench.workload import Workload
 
@@ -20,7 +19,10 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
     async with running_testbed(workload.policy) as testbed:
         await testbed.provide(workload.descriptor("coder"))
         async with requesting(testbed, workload, 1, prefix="planner-bystander") as bystander:
-            ask = partial(bystander.call, Requesters.keep_pace, _BYSTANDER_RATE)
+
+            async def ask(seconds: float) -> Round:
+                return await bystander.call(Requesters.keep_pace, _BYSTANDER_RATE, seconds)
+
             name = f"a bystander at {_BYSTANDER_RATE} a second"
             return [await under_a_flood(name, ask, testbed, workload, quick)]
 
