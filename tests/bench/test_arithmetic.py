@@ -66,11 +66,11 @@ def test_memory_is_flat_if_the_second_half_adds_little(sizes, flat):
 
 def test_the_projection_follows_from_the_costs():
     records, keys = Counter(a=40, b=40, c=48), Counter(hot=30, cold=20, colder=10)
-    rows = project(Spread(300, 80, 20, records, Counter(), Counter(), keys), 64, 5)
-    assert [row.value for row in rows] == pytest.approx([43, 12, 3, 0.1125, 1, 0.5])
-    assert [row.is_met for row in rows[3:]] == [True, False, True]
+    rows = project(Spread(300, 80, 20, records, Counter(), Counter(), keys), 64, 320)
+    assert [row.value for row in rows] == pytest.approx([43, 12, 3, 46, 0.1125, 1, 0.5625])
+    assert [row.is_met for row in rows[4:]] == [True, False, True]
     assert all(row.name.startswith("projected ") for row in rows)
-    assert rows[4].name.endswith("the busiest key, hot")
+    assert rows[5].name.endswith("the busiest key, hot")
 
 
 @pytest.mark.parametrize(

@@ -169,10 +169,11 @@ def project(spread: Spread, leading: float, archiving: float) -> list[Measuremen
     key, commands = spread.keys.most_common(1)[0]
     share = _NODES * max(spread.records.values()) / spread.records.total() / _MOST_PARTITIONS
     pooled = {"workers": spread.worker, "NATS cores": spread.nats, "Redis shards": spread.redis}
+    pooled["archivers"] = archiving
     single = {
         f"the busiest leader, of {_MOST_PARTITIONS} partitions": leading * share,
         f"the busiest key, {key}": spread.redis * commands / spread.keys.total(),
-        "the archiver": archiving,
+        "the archiver that moves the busiest partition": archiving * share,
     }
     rows, prefix = [], f"projected for {RATE:,} a second: "
     for what, micros in pooled.items():

@@ -37,6 +37,8 @@ _FLOOD_DEADLINE_SECONDS: Final = 2
 """As long as the client waits for its first answer."""
 _READ_ONE_IN: Final = 50
 """Of a flood's replies. The generator shares its cores with what it measures."""
+_HEARTBEAT_SHARE: Final = 0.416
+"""Of the time for which a provider stays present: the mean of the client's pauses."""
 _MOST_UNANSWERED_HEARTBEATS: Final = 256
 
 
@@ -65,7 +67,7 @@ class Crowd:
         self._heartbeats: list[tuple[str, dict[str, Any]]] = []
         self._next_heartbeat = 0
         offer = convert(workload.descriptor("coder"), Descriptor, "descriptor")
-        self._interval = wire.presence_seconds(offer) / 4
+        self._interval = wire.presence_seconds(offer) * _HEARTBEAT_SHARE
 
     @classmethod
     async def start(cls, access: BusAccess, folder: Path, workload: Workload) -> Self:

@@ -33,7 +33,7 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
         bare_busy = partial(bare_client.call, FloorClient.keep_busy, agents, seconds)
         bare_lone = partial(bare_client.call, FloorClient.keep_busy, 1, seconds)
         busy = partial(client.call, Requesters.keep_busy, seconds)
-        warming, warm = await busy(), await bare_busy()
+        warming, warm = await client.call(Requesters.keep_busy, seconds), await bare_busy()
 
         show_step(f"{agents} agents")
         peak, cached = bare(bare_busy), ours(busy)
