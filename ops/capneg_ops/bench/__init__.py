@@ -1,21 +1,13 @@
-"""`capneg bench`. `runner` runs the parts, each of which measures one subject on a `harness`.
+"""The parts of `capneg bench`. Each is a module of that name, whose `measure` `runner` calls.
 
 This module has only their names, as `capneg --help` loads it.
 """
 
 from typing import Final
 
-USUAL_PARTS: Final = (
-    "negotiation",
-    "checks",
-    "calls",
-    "budgets",
-    "gateway",
-    "revocation",
-    "storms",
-    "growth",
-    "manifests",
-    "startup",
+USUAL_PARTS: Final = ("negotiation", "pinned", "revocation", "storms", "checks", "gateway")
+PARTS: Final = (
+    *USUAL_PARTS,
+    *("scale", "memory", "workers", "clusters"),
+    *("calls", "growth", "manifests", "startup", "replay"),
 )
-LONG_PARTS: Final = ("workers", "memory", "scale", "replay")
-PARTS: Final = (*USUAL_PARTS, *LONG_PARTS)

@@ -15,25 +15,24 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import IO, Any, Final, NamedTuple, cast
+from typing import IO, Any, Final, cast
 
-import capneg
+from capneg._files import write_json
 from capneg_ops.bench import echo_server
 from capneg_ops.bench.echo_server import REVISION, TOOLS
 from capneg_ops.bench.harness import (
+    CAPNEG,
     Measurement,
     Target,
     Testbed,
-    run_on_uvloop,
     running_testbed,
     show_step,
 )
-from capneg_ops.bench.load import cpu_seconds
-from capneg_ops.stack.children import ChildProcess
+from capneg_ops.bench.workload import Workload
 from capneg_ops.stack.network import LOOPBACK, free_ports
 
 _Exchange = Callable[[bytes, bool], bytes]
@@ -43,10 +42,8 @@ _PATIENCE_SECONDS: Final = 60
 
 _SERVER: Final = (sys.executable, "-I", echo_server.__file__)
 _TRANSPORTS: Final = ("stdio", "HTTP")
-_USES: Final = {"one tool": TOOLS[:1], "tools in turn": TOOLS}
 _WARMING_CALLS: Final = 2
 _FILES: Final = 100
-_MOST_SECONDS_A_ROW: Final = 4
 
 
 class _McpClient:
@@ -103,101 +100,58 @@ def _over_http(port: int, credentials: Callable[[], dict[str, str]] = dict) -> I
         yield _McpClient(exchange)
 
 
-class _Route(NamedTuple):
-    """A client of the server, and the process that its calls pass through, if any."""
-
-    client: _McpClient
-    pid: int | None = None
-
-    @property
-    def cpu_ms(self) -> float:
-        return 1000 * cpu_seconds(self.pid) if self.pid else 0
-
-
-class _CallCost(NamedTuple):
-    """Of one call, in milliseconds."""
-
-    latency: float
-    cpu: float
-
-
-def measure(quick: bool) -> list[Measurement]:
-    with tempfile.TemporaryDirectory(prefix="capneg-bench-") as folder:
-        return run_on_uvloop(_measure(quick, Path(folder).resolve()))
-
-
-async def _measure(quick: bool, folder: Path) -> list[Measurement]:
+async def measure(_: Workload, quick: bool) -> list[Measurement]:
     transports = _TRANSPORTS[:1] if quick else _TRANSPORTS
     rounds, size = (1, 3) if quick else (30, 20)
     # It takes seconds to start.
     with_peer = not quick and importlib.util.find_spec("fastmcp") is not None
     rows = []
-    terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
-    policy = {"rules": [{"name": "files", "allow": terms, "deny": {"scope": ["/**/.env"]}}]}
-    request = {"agent": "planner", "protocols": [{"name": "mcp"}], "require": terms}
-    paths = itertools.cycle(_files_in(folder))
-    async with running_testbed(policy, ["coder", "planner"]) as testbed:
-        negotiate = partial((await testbed.connect("planner")).negotiate, "coder", request)
-        for transport in transports:
-            show_step(f"calls to a server on {transport}")
-            async with contextlib.AsyncExitStack() as exits:
-                routes = await _Processes(testbed, exits).routes(negotiate, transport, with_peer)
-                await asyncio.to_thread(_require_denials, routes[1].client, folder)
-                for use, tools in _USES.items():
-                    costs = await asyncio.to_thread(
-                        _time_interleaved, routes, tools, paths, rounds, size
-                    )
-                    rows.append(_row(f"mcp serve adds, {transport} server, {use}", *costs))
+    allowed = {"tools": TOOLS, "scope": {"read": ["/**"]}}
+    policy = {"rules": [{"name": "files", "allow": allowed, "deny": {"scope": ["/**/.env"]}}]}
+    for transport in transports:
+        show_step(f"calls to a server on {transport}")
+        async with running_testbed(policy, ["coder", "planner"]) as testbed:
+            made = testbed.exits.enter_context(tempfile.TemporaryDirectory(prefix="capneg-bench-"))
+            folder = await asyncio.to_thread(Path(made).resolve)
+            routes = await _routes(testbed, folder, transport, with_peer)
+            await asyncio.to_thread(_require_denials, routes[1], folder)
+            paths = itertools.cycle(_files_in(folder))
+            costs = await asyncio.to_thread(_time_interleaved, routes, paths, rounds, size)
+            rows.append(_row(f"mcp serve adds, {transport} server, ten tools in turn", *costs))
     return rows
 
 
-class _Processes:
-    """The processes of one comparison."""
+async def _routes(
+    testbed: Testbed, folder: Path, transport: str, with_peer: bool
+) -> list[_McpClient]:
+    """The direct one, ours, and the peer's."""
 
-    def __init__(self, testbed: Testbed, exits: contextlib.AsyncExitStack) -> None:
-        self._stage = testbed
-        self._exits = exits
+    async def enter(client: contextlib.AbstractContextManager[_McpClient]) -> _McpClient:
+        return await asyncio.to_thread(lambda: testbed.exits.enter_context(client))
 
-    async def routes(
-        self, negotiate: Callable[[], Awaitable[capneg.Grant]], transport: str, with_peer: bool
-    ) -> list[_Route]:
-        """The direct one, ours, and the peer's."""
-        own, ours, theirs = free_ports(3)
-        if transport == "stdio":
-            direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
-        else:
-            await self._start("server", own, *_SERVER, own)
-            direct, flag, upstream = _over_http(own), "--upstream", [_url(own)]
-        pid = await self._serve(ours, flag, *upstream)
-        proving = partial((await negotiate()).headers, "POST", _url(ours))
-        routes = [
-            _Route(await self._enter(direct)),
-            _Route(await self._enter(_over_http(ours, proving)), pid),
-        ]
-        if with_peer:
-            peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy")
-            pid = await self._start("fastmcp", theirs, *peer, theirs, *upstream)
-            routes.append(_Route(await self._enter(_over_http(theirs)), pid))
-        return routes
-
-    async def _serve(self, port: int, *upstream: str) -> int | None:
-        paths = self._stage.folder.path / "paths.json"
-        paths.write_text(json.dumps({"tools": {t: {"path": {"read": "path"}} for t in TOOLS}}))
-        command = (sys.executable, "-m", "capneg_ops", "mcp", "serve", "--paths", paths)
-        flags = ("--creds", self._stage.credentials("coder"), "--listen", f"{LOOPBACK}:{port}")
-        pid = await self._start("gateway", port, *command, *flags, *upstream)
-        # It answers once it is advertised, if only to refuse.
-        await self._enter(_over_http(port))
-        return pid
-
-    async def _enter(self, client: contextlib.AbstractContextManager[_McpClient]) -> _McpClient:
-        return await asyncio.to_thread(lambda: self._exits.enter_context(client))
-
-    async def _start(self, name: str, port: int, *command: object) -> int | None:
-        child = ChildProcess(name, list(map(str, command)), self._stage.folder, port)
-        self._exits.push_async_callback(child.stop)
-        await child.start()
-        return child.pid
+    own, ours, theirs = free_ports(3)
+    if transport == "stdio":
+        direct, flag, upstream = _over_stdio(_SERVER), "--", list(_SERVER)
+    else:
+        await testbed.start("server", *_SERVER, own, port=own)
+        direct, flag, upstream = _over_http(own), "--upstream", [_url(own)]
+    paths = testbed.folder.path / "paths.json"
+    write_json(paths, {"tools": {tool: {"path": {"read": "path"}} for tool in TOOLS}})
+    flags = ("--paths", paths, "--creds", testbed.credentials("coder"))
+    command = (*CAPNEG, "mcp", "serve", *flags, "--listen", f"{LOOPBACK}:{ours}", flag, *upstream)
+    await testbed.start("gateway", *command, port=ours)
+    # It answers once it is advertised, if only to refuse.
+    await enter(_over_http(ours))
+    terms = {"tools": TOOLS, "scope": {"read": [f"{glob.escape(str(folder))}/**"]}}
+    request = {"protocols": [{"name": "mcp"}], "require": terms}
+    grant = await (await testbed.connect("planner")).negotiate("coder", request)
+    proving = partial(grant.headers, "POST", _url(ours))
+    clients = [direct, _over_http(ours, proving)]
+    if with_peer:
+        peer = (sys.executable, "-m", "capneg_ops.bench.fastmcp_proxy", theirs, *upstream)
+        await testbed.start("peer", *peer, port=theirs)
+        clients.append(_over_http(theirs))
+    return [await enter(client) for client in clients]
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -213,22 +167,15 @@ def _require_denials(ours: _McpClient, folder: Path) -> None:
 
 
 def _time_interleaved(
-    routes: Sequence[_Route], tools: Sequence[str], paths: Iterator[str], rounds: int, size: int
-) -> list[_CallCost]:
-    calls = list(itertools.islice(itertools.cycle(tools), _WARMING_CALLS + size))
-    times: dict[_Route, list[float]] = {route: [] for route in routes}
-    before = {route: route.cpu_ms for route in routes}
-    finished, deadline = 0, time.monotonic() + _MOST_SECONDS_A_ROW
-    while finished < rounds and time.monotonic() < deadline:
-        finished += 1
-        for route, taken in times.items():
-            taken.extend(
-                [_time(route.client, tool, next(paths)) for tool in calls][_WARMING_CALLS:]
-            )
-    count = finished * len(calls)
-    return [
-        _CallCost(median(times[route]), (route.cpu_ms - before[route]) / count) for route in routes
-    ]
+    routes: Sequence[_McpClient], paths: Iterator[str], rounds: int, size: int
+) -> list[float]:
+    """The median milliseconds of a call by each."""
+    tools = list(itertools.islice(itertools.cycle(TOOLS), _WARMING_CALLS + size))
+    times: list[list[float]] = [[] for _ in routes]
+    for _ in range(rounds):
+        for route, taken in zip(routes, times, strict=True):
+            taken.extend([_time(route, tool, next(paths)) for tool in tools][_WARMING_CALLS:])
+    return list(map(median, times))
 
 
 def _time(client: _McpClient, tool: str, path: str) -> float:
@@ -238,18 +185,10 @@ def _time(client: _McpClient, tool: str, path: str) -> float:
     return 1000 * (time.perf_counter() - started)
 
 
-def _row(
-    name: str, direct: _CallCost, ours: _CallCost, theirs: _CallCost | None = None
-) -> Measurement:
-    details = {"direct_ms": direct.latency, "gateway_cpu_ms": ours.cpu}
+def _row(name: str, direct: float, ours: float, theirs: float | None = None) -> Measurement:
+    peer = "a FastMCP proxy with a shared client", theirs and theirs - direct
     return Measurement(
-        name=name,
-        unit="ms",
-        value=ours.latency - direct.latency,
-        baseline="a FastMCP proxy with a shared client",
-        baseline_value=theirs.latency - direct.latency if theirs else None,
-        target=Target("at most", 0.5),
-        details=details | {"peer_cpu_ms": theirs.cpu} if theirs else details,
+        name, "ms", ours - direct, *peer, Target("at most", 0.5), {"direct_ms": direct}
     )
 
 
