@@ -1,6 +1,7 @@
 """The decision without servers."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from capneg._clock import now_millis
@@ -45,4 +46,5 @@ def decide(
     )
     asking = following(asking, offer) if rules.exchange_context else asking
     rules = rules.with_verified(assume_verified(offer)) if verified else rules
-    return judge(asking, offer, rules, seconds).at(seconds).decision
+    # The engine shares parts between decisions, and the caller may change this one.
+    return deepcopy(judge(asking, offer, rules, seconds).at(seconds).decision)

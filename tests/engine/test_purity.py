@@ -1,10 +1,15 @@
 """One decision leaves nothing behind that could change another."""
 
 import gc
+import random
+import weakref
 
-import capneg
-from capneg.engine import ExchangeContext, Party, Rules, _rules, judge
+from capneg.engine import ExchangeContext, Party, Rules, _judge, _parts, expand, judge, judge_within
 from capneg_schemas.documents import Descriptor, Policy, Request, convert
+from capneg_schemas.memo import Memo
+from capneg_schemas.scopes import Budget
+from tests.model.generate import scenario
+from tests.support.sweep import seeds
 
 PAIR = Party("planner", {}), Party("coder", {})
 
@@ -33,31 +38,67 @@ def test_pairs_share_their_rules_work_only_if_the_same_rules_match():
     assert (granted(a1), granted(b), granted(a2)) == (("a",), (), ("a",))
 
 
-def test_rules_that_cannot_come_again_leave_nothing_behind():
+def test_what_is_worked_out_from_a_policy_goes_with_it():
     deny = {"name": "deny", "match": {"requester": "b"}, "deny": {"tools": "b"}}
     allow = {"name": "all", "allow": {"tools": "*"}, "skill_tools": {"s": {"tools": "*"}}}
-    stated = {"rules": [allow, deny]}
-    policy, wish = convert(stated, Policy, "policy"), {"agent": "a", "want": {"tools": "a"}}
+    policy = convert({"rules": [allow, deny]}, Policy, "policy")
+    exchange_context = ExchangeContext("s", (Party("b", {}),))
+    rules = Rules(policy, *PAIR, exchange_context=exchange_context)
+    assert granted(rules) == granted(rules) == ("a",)
+    assert rules.pool is Rules(policy, *PAIR, exchange_context=exchange_context).pool
+    pool = weakref.ref(rules.pool)
+    del rules, policy
     gc.collect()
-    before = set(_rules._IN_USE)
-    assert capneg.decide(wish, {"agent": "coder", "tools": "a"}, stated).allows(tool="a")
-    assert granted(
-        Rules(policy, *PAIR, exchange_context=ExchangeContext("s", (Party("b", {}),)))
-    ) == ("a",)
-    gc.collect()
-    assert set(_rules._IN_USE) == before
-    exchange_context = ExchangeContext("s", (Party("c", {}),))
-    assert (
-        Rules(policy, *PAIR, exchange_context=exchange_context).pool
-        is Rules(policy, *PAIR, exchange_context=exchange_context).pool
-    )
+    assert pool() is None
+
+
+def test_an_agent_whose_labels_change_is_matched_again():
+    rule = {"name": "r", "match": {"requester_labels": {"team": "a"}}, "allow": {}}
+    policy = convert({"rules": [rule]}, Policy, "policy")
+    admitted = [Rules(policy, Party("x", {"team": team}), PAIR[1]).admit_pair for team in "aba"]
+    assert admitted == [True, False, True]
+
+
+def test_remembered_parts_change_neither_a_verdict_nor_its_steps(monkeypatch):
+    budgets = []
+    monkeypatch.setattr(_judge, "Budget", lambda *a: budgets.append(Budget(*a)) or budgets[-1])
+
+    def outcome(steps, *inputs):
+        budgets.clear()
+        verdict = judge_within(steps, *inputs, 0)
+        return verdict, verdict and [each.left for each in budgets[:3]]
+
+    for seed in range(seeds(15, full=300, few=5)):
+        request, offer, policy = scenario(seed)
+        offer, policy = convert(offer, Descriptor, ""), policy and convert(policy, Policy, "")
+        other, dice = scenario(seed + 1)[0] | {"agent": "planner-2"}, random.Random(seed)
+        for key in ["agent", *dice.sample(sorted(other), min(3, len(other)))]:
+            for stated in (request, request | {key: other[key]}):
+                asking = expand(convert(stated, Request, ""), policy, "")
+                inputs = asking, offer, Rules(policy, Party(asking.agent, {}), PAIR[1])
+                steps = dice.choice([800, 3000, 500_000])
+                if inputs[2].admit_pair:
+                    with monkeypatch.context() as forgetful:
+                        forgetful.setattr(_parts, "_PARTS", Memo(0))
+                        fresh = outcome(steps, *inputs)
+                    assert [outcome(steps, *inputs) for _ in range(2)] == [fresh, fresh]
+
+
+def test_a_memo_stays_within_its_bytes():
+    memo = Memo(100_000)
+    for key in range(1000):
+        assert memo.keep(key, "value", 1000) == memo[key]
+        assert len(memo) <= 100
+    memo.keep("huge", "value", 50_000)
+    assert "huge" not in memo
 
 
 def test_a_caller_that_changes_its_decision_changes_no_later_one():
     both = {"options": {"mode": ["safe"]}}
     request = convert({"agent": "planner"} | both, Request, "request")
     offer, rules = convert({"agent": "coder"} | both, Descriptor, "descriptor"), Rules(None, *PAIR)
-    judge(request, offer, rules, 0).decision.agreed.options["mode"] = "unsafe"
+    for _ in range(3):
+        judge(request, offer, rules, 0).decision.agreed.options["mode"] = "unsafe"
     assert judge(request, offer, rules, 0).decision.agreed.options == {"mode": "safe"}
 
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 MAX_YAML_OR_TOML_SIZE: Final = 8 * 1024 * 1024
 MAX_TOML_DEPTH: Final = 64
 
+_LARGEST_REMEMBERED: Final = 16 << 10
 _SYNTAXES: Final = {".toml": "toml", ".yaml": "yaml", ".yml": "yaml"} | dict.fromkeys(
     (".json", ".jsonc", ".jsonl", ".ndjson"), "json"
 )
@@ -48,7 +49,8 @@ def convert_file(data: Any, kind: type[T], path: str | os.PathLike[str], source:
 
 def read_document(data: bytes, kind: type[T], source: str) -> Canonical[T]:
     """A document as it arrives in a message or from storage, in its canonical form."""
-    return canonical(convert(parse_json(data, source), kind, source))
+    is_small = len(data) <= _LARGEST_REMEMBERED
+    return canonical(convert(parse_json(data, source), kind, source, remember=is_small))
 
 
 def parse(text: str, source: str) -> Any:

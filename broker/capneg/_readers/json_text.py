@@ -45,11 +45,13 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
     Parsers disagree on which of the two values counts, so a check could pass the one not used.
     """
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"duplicate key {key[:60]!r}")
-        members[key] = value
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"duplicate key {key[:60]!r}")
+            seen.add(key)
     return members
 
 

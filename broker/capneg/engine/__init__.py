@@ -10,6 +10,7 @@ Start at `judge`. It tries each tier of the request in turn, and in each agrees 
 
 Each asks `_rules` what the policy says, and records a finding for every item in `_findings`. All
 work is charged to a budget of steps, so a hard request is refused at the same point everywhere.
+`_parts` remembers the work on each part, with its steps, for requests that differ elsewhere.
 Where verified capabilities are required, `_verification` holds the offer to what a probe saw.
 """
 
@@ -22,6 +23,7 @@ from capneg.engine._deprecations import next_sunset
 from capneg.engine._findings import Reason, Verdict
 from capneg.engine._judge import judge, judge_within, refusal, refuse_pair, tiers
 from capneg.engine._merging import as_offer, expand, following, inheriting, meet, pool
+from capneg.engine._parts import fingerprint_of
 from capneg.engine._protocols import speaks
 from capneg.engine._revalidation import excess, visible_part
 from capneg.engine._rules import (
@@ -71,6 +73,7 @@ __all__ = [
     "difference",
     "excess",
     "expand",
+    "fingerprint_of",
     "following",
     "inheriting",
     "judge",

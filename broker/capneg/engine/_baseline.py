@@ -14,7 +14,7 @@ from capneg_schemas.scopes import Budget
 def agree_baseline(
     agreed: Agreement, offer: Descriptor, rules: Rules, budget: Budget
 ) -> AgreedBaseline | None:
-    stated, parent = _stated(rules), rules.parent
+    stated, parent = rules.pool.baselines, rules.parent
     # An exchanged grant serves a skill, and no skill is honoured in an outage.
     if not stated or rules.exchange_context or (parent and not parent.baseline):
         return None
@@ -34,15 +34,11 @@ def agree_baseline(
 
 def exceeds_baseline(agreed: Agreement, offer: Descriptor, rules: Rules, budget: Budget) -> bool:
     """Whether the agreement's baseline is more than the policy now gives."""
-    held, stated = agreed.baseline, _stated(rules)
+    held, stated = agreed.baseline, rules.pool.baselines
     return held is not None and (
         held.seconds > min((each.seconds for each in stated), default=0)
         or any(_uncovered(held.tools, stated, offer, budget))
     )
-
-
-def _stated(rules: Rules) -> list[Baseline]:
-    return [rule.baseline for rule in rules.matching if rule.baseline]
 
 
 def _uncovered(

@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 from msgspec.structs import replace
 
 from capneg.engine._findings import Reason, listing
+from capneg.engine._parts import remembered
 from capneg.engine._restrictions import (
     Reach,
     Stated,
@@ -46,8 +47,8 @@ from capneg_schemas.documents import (
     Statement,
     applies_to,
 )
-from capneg_schemas.encoding import encode
-from capneg_schemas.scopes import Algebra
+from capneg_schemas.encoding import encode, exact_key
+from capneg_schemas.scopes import Algebra, Budget
 
 _MOST_FINDINGS: Final = 100
 
@@ -71,22 +72,41 @@ def agree_calls(
     if not (
         restricts(request)
         or restricts(tier.offer)
-        or any(map(restricts, rules.matching))
+        or rules.pool.restricting
         or (rules.parent and restricts(rules.parent))
         or (rules.exchange_context and rules.budgets)
     ):
         return CallTerms({}, {}, (), ())
+    reads: tuple[object, ...] = (
+        (tools, exact, skills, bool(scope.read.within), bool(scope.write.within)),
+        exact_key((request.arguments, request.budgets, request.confirm)),
+    )
+    if request.budgets or tier.offer.budgets or rules.pool.budgets or rules.exchange_context:
+        reads += (rules.requester, exact_key(rules.budgets))
+    return remembered(tier, reads, _agree_terms, tier, tools, exact, skills, scope)
+
+
+def _agree_terms(
+    tier: Tier,
+    tools: Sequence[str],
+    exact: Sequence[str],
+    skills: Sequence[str],
+    scope: AgreedScope,
+) -> CallTerms:
+    request, rules = tier.request, tier.rules
     named = Reach(tools, exact, (), tier.budget)
     stated = [*own_statements(request), *others_statements(tier.offer, rules)]
     misspelt = _withhold_misspelt(tier, tools)
     tools = [tool for tool in tools if tool not in misspelt]
-    arguments, impossible = _agree_arguments(
-        tier, stated, Reach(tools, exact, (), tier.budget), scope
-    )
+    reach = Reach(tools, exact, (), tier.budget) if misspelt else named
+    arguments, impossible = _agree_arguments(tier, stated, reach, scope)
     tools = [tool for tool in tools if tool not in impossible]
-    reach = Reach(tools, exact, skills, tier.budget)
-    offer = in_sight(tier.offer, rules, tools, exact, tier.budget) if skills else tier.offer
-    stated = [*own_statements(request), *others_statements(offer, rules)]
+    if impossible or skills:
+        reach = Reach(tools, exact, skills, tier.budget)
+    offer = tier.offer
+    if skills:
+        offer = in_sight(offer, rules, tools, exact, tier.budget)
+        stated = [*own_statements(request), *others_statements(offer, rules)]
     further: dict[str, list[Statement]] = {}
     for each in stated:
         if each.pattern not in arguments and reach.goes_further(each.pattern):
@@ -183,14 +203,15 @@ def _agree_arguments(
     impossible: dict[str, Reason] = {}
     for group, tools in groups.items():
         holding = [stated[place] for place in group]
-        met = meet([each.statement for each in holding], tier.algebra)
+        reads = exact_key(holding)
+        met = remembered(tier, reads, meet, [each.statement for each in holding], tier.algebra)
         if isinstance(met, str):
             reason = _clash(tier, holding, met, scope)
-        elif name := _without_a_path(met, scope):
+        elif name := _without_a_path(met, scope, tier.budget):
             reason = _lack_of_paths(holding, name)
         else:
             arguments |= dict.fromkeys(tools, met)
-            _report_cuts(tier, tools, holding)
+            remembered(tier, (reads, *tools), _report_cuts, tier, tools, holding)
             continue
         is_stated = any(each.who == "requester" for each in holding)
         _report_withheld(tier, tools, reason, is_stated=is_stated)
@@ -198,7 +219,7 @@ def _agree_arguments(
     return arguments, impossible
 
 
-def _without_a_path(statement: Statement, scope: AgreedScope) -> str | None:
+def _without_a_path(statement: Statement, scope: AgreedScope, budget: Budget) -> str | None:
     """An argument that must be a path, where the scope has none that it could be."""
     for name, rule in statement.items():
         if not isinstance(rule, ArgumentRule) or rule.optional:
@@ -207,9 +228,11 @@ def _without_a_path(statement: Statement, scope: AgreedScope) -> str | None:
         if not all(getattr(scope, access).within for access in accesses):
             return name
         values = [str(value) for value in rule.one_of or ()] if accesses else []
+        if values:
+            budget.is_repeatable = False  # It now matters which paths were granted.
         if values and not any(all(scope.allows(a, value) for a in accesses) for value in values):
             return name
-        if rule.fields and (inner := _without_a_path(rule.fields, scope)):
+        if rule.fields and (inner := _without_a_path(rule.fields, scope, budget)):
             return f"{name}.{inner}"
     return None
 
@@ -249,7 +272,7 @@ def _with_way_out(
             aside.budget.spend(len(holding))
             rest = [each.statement for each in holding if not any(each is e for e in edited)]
             met = meet(rest, aside.algebra)
-            if not (isinstance(met, str) or _without_a_path(met, scope)):
+            if not (isinstance(met, str) or _without_a_path(met, scope, aside.budget)):
                 return reason._replace(changes=_widened(edited, met, aside.algebra))
     return reason
 

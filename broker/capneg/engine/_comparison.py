@@ -8,6 +8,7 @@ from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import TierFindings, asked, listing
 from capneg.engine._judge import tiers
 from capneg.engine._names import OfferedNames
+from capneg.engine._parts import setting_of
 from capneg.engine._protocols import accepted_values, option_keys, spell_protocols
 from capneg.engine._rules import KINDS, Kind, Rules, names_of
 from capneg.engine._tier import Tier
@@ -70,6 +71,8 @@ def survey(
         algebra,
         algebra,
         algebra,
+        (algebra.budget,),
+        setting_of(offer, rules, now, verifies=False),
     )
     try:
         rows = list(_Survey(tier, decision).rows())

@@ -4,7 +4,9 @@ The time enters a decision only here and as expiries, so a decision stays the sa
 `next_sunset`.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from capneg.engine._findings import Reason
@@ -18,6 +20,7 @@ from capneg_schemas.documents import (
     format_moment,
     rank,
 )
+from capneg_schemas.memo import per_document
 from capneg_schemas.scopes import Budget
 
 
@@ -56,9 +59,18 @@ def _same_minor(first: str, second: str) -> bool:
 def next_sunset(offer: Descriptor, rules: Rules, now: int) -> int | None:
     if not (offer.expires_at or offer.deprecated or rules.pool.deprecating or rules.verified):
         return None
-    times = [offer.expires_at, *(notice.entry.sunset for notice in _notices(offer, rules))]
-    times.append(rules.verified.expires_at if rules.verified else None)
-    return min((time for time in times if time and time > now), default=None)
+    soonest = None
+    probed = [rules.verified.expires_at] if rules.verified else []
+    for times in _sunsets(offer), rules.pool.sunsets, probed:
+        if times and times[-1] > now:
+            time = times[bisect_right(times, now)]
+            soonest = min(time, soonest or time)
+    return soonest
+
+
+@per_document
+def _sunsets(offer: Descriptor) -> list[int]:
+    return sorted(filter(None, (offer.expires_at, *(each.sunset for each in offer.deprecated))))
 
 
 def _notices(offer: Descriptor, rules: Rules) -> Iterator[DeprecationNotice]:
@@ -75,17 +87,26 @@ class Deprecations:
         self.now = now
         self._provider = offer.agent
         self._rules = rules
-        self._pinned = PinnedTools(offer.tool_digests)
+        self._offer = offer
         self.is_empty = not (offer.deprecated or rules.pool.deprecating)
-        # By kind and by the name before any colon; all patterns share the name "*".
-        self._by_name: dict[tuple[str, str], list[DeprecationNotice]] = {}
-        if self.is_empty:
-            return
-        for notice in dict.fromkeys(_notices(offer, rules)):
+
+    @cached_property
+    def _pinned(self) -> PinnedTools:
+        return PinnedTools(self._offer.tool_digests)
+
+    @cached_property
+    def _by_name(self) -> dict[tuple[str, str], list[DeprecationNotice]]:
+        """By kind and by the name before any colon; all patterns share the name "*"."""
+        by_name: dict[tuple[str, str], list[DeprecationNotice]] = {}
+        for notice in dict.fromkeys(_notices(self._offer, self._rules)):
             kind, name = notice.entry.subject
-            self._by_name.setdefault((kind, "*" if "*" in name else _stem(name)), []).append(notice)
-        # Every look-up costs the same, or the steps would reveal which names are deprecated.
-        self._cost = 2 * max(map(_cost, self._by_name.values()))
+            by_name.setdefault((kind, "*" if "*" in name else _stem(name)), []).append(notice)
+        return by_name
+
+    @cached_property
+    def _cost(self) -> int:
+        """Every look-up costs the same, or the steps would reveal which names are deprecated."""
+        return 2 * max(map(_cost, self._by_name.values()))
 
     def notices(
         self, kind: str, name: str, budget: Budget, version: str | None = None

@@ -110,6 +110,7 @@ class TierFindings:
     def withdraw(self, item: str) -> None:
         """Take back what was said of an item that then turns out not to be granted."""
         self._budget.spend(1 + len(self.notes) // 16)
+        self._budget.is_repeatable = False  # It depends on the earlier findings.
         self.notes = [note for note in self.notes if note.complete.item != item]
 
     def caution(self, item: str, reason: Reason) -> None:

@@ -14,6 +14,7 @@ from capneg.engine._deprecations import Deprecations
 from capneg.engine._findings import FindingViews, Reason, TierFindings, Verdict, asked
 from capneg.engine._limits import agree_limits, check_model
 from capneg.engine._names import agree_names, agree_pins, exact_tools, restate_wildcards
+from capneg.engine._parts import remembered, setting_of
 from capneg.engine._protocols import accepted_values, accepts
 from capneg.engine._rules import KINDS, Rules, names_of
 from capneg.engine._scope import agree_scope
@@ -38,14 +39,17 @@ from capneg_schemas.documents import (
     Endpoint,
     Request,
     Requirements,
+    Rule,
     format_moment,
     rank,
 )
-from capneg_schemas.encoding import plain
+from capneg_schemas.encoding import exact_key, fingerprint, plain
+from capneg_schemas.memo import Memo
 from capneg_schemas.scopes import DECISION_STEPS, EXPLANATION_STEPS, Algebra, Budget, TooComplex
 
 _MOST_ITEMS_FOR_A_REFUSED_PAIR: Final = 100
 _STEPS_FOR_GIVEN_UP: Final = 20_000
+_REFUSALS: Final[Memo[bytes, Verdict]] = Memo(2 << 20)
 
 
 def judge(request: Request, offer: Descriptor, rules: Rules, now: int) -> Verdict:
@@ -74,17 +78,27 @@ def judge_within(
         return refusal(f"provider:{offer.agent}", reason)
     budget, deprecations = Budget(steps), Deprecations(offer, rules, now)
     allowance = min(steps, EXPLANATION_STEPS)
-    explainers = Algebra(Budget(allowance)), Algebra(Budget(allowance))
+    budgets = budget, Budget(allowance), Budget(allowance)
+    algebra, for_fixes, for_clashes = map(Algebra, budgets)
+    verifies = rules.requires_verified(request)
     first = Tier(
-        request, offer, rules, deprecations, TierFindings(0, budget), Algebra(budget), *explainers
+        request,
+        offer,
+        rules,
+        deprecations,
+        TierFindings(0, budget),
+        algebra,
+        for_fixes,
+        for_clashes,
+        budgets,
+        setting_of(offer, rules, now, verifies=verifies),
+        verification=Verification(offer, rules.verified or Verified(), now) if verifies else None,
     )
-    if rules.requires_verified(request):
-        first = replace(first, verification=Verification(offer, rules.verified or Verified(), now))
     try:
         verdict = _try_tiers(first)
     except TooComplex:
         return None
-    cut_short = allowance < EXPLANATION_STEPS and any(each.budget.left < 0 for each in explainers)
+    cut_short = allowance < EXPLANATION_STEPS and min(budgets[1].left, budgets[2].left) < 0
     return None if cut_short else verdict
 
 
@@ -93,8 +107,19 @@ def refuse_pair(request: Request, rules: Rules, reason: Reason | None = None) ->
 
     With another hidden `reason`, it looks the same to the requester.
     """
+    admitting = rules.admitting_rule()
+    key = exact_key((admitting, reason, request.require, request.want))
+    if (verdict := _REFUSALS.get(key)) is None:
+        verdict = _refusal_of_pair(request, rules, reason, admitting)
+        _REFUSALS.keep(key, verdict, len(key) + 2 * len(exact_key(verdict)))
+    return verdict
+
+
+def _refusal_of_pair(
+    request: Request, rules: Rules, reason: Reason | None, admitting: Rule
+) -> Verdict:
     pair = f"{rules.requester} and {rules.provider}"
-    admission = Change("policy", "add", ("rules",), plain(rules.admitting_rule()))
+    admission = Change("policy", "add", ("rules",), plain(admitting))
     changes = () if reason else (admission,)
     entry = ".".join(rules.allow_path) if rules.exchange_context else "an allow"
     reason = reason or Reason(
@@ -137,10 +162,17 @@ def _items(part: Requirements | Capabilities) -> list[str]:
 def _try_tiers(first: Tier) -> Verdict:
     failed: list[FindingViews] = []
     for number, (request, replaced) in enumerate(tiers(first.request)):
-        report = TierFindings(number, first.budget)
-        tier = replace(first, request=request, report=report, replaced=replaced)
+        tier = first
+        if number:
+            report = TierFindings(number, first.budget)
+            setting = fingerprint((first.setting, number, [*replaced]))
+            tier = replace(tier, request=request, report=report, replaced=replaced, setting=setting)
+        report = tier.report
         if agreement := _agree(tier):
-            ends_at = _warn_of_deprecations(tier, agreement)
+            ends_at = tier.offer.expires_at or None
+            if not tier.deprecations.is_empty:
+                named = agreement.tools, agreement.skills, agreement.features, agreement.protocol
+                ends_at = remembered(tier, named, _warn_of_deprecations, tier, agreement)
             if tier.verification and (result := tier.rules.verified):
                 ends_at = min(ends_at or result.expires_at, result.expires_at)
             errors = [note for note in failed if note.complete.severity == "error"]
@@ -169,8 +201,6 @@ def _given_up_findings(
 def _warn_of_deprecations(tier: Tier, agreed: Agreement) -> int | None:
     """Warn of each deprecated item that was agreed. Returns when the first of them ends."""
     deprecations, budget = tier.deprecations, tier.budget
-    if deprecations.is_empty:
-        return tier.offer.expires_at or None
     found = [
         (f"{kind}:{name}", "it", notice)
         for kind in KINDS
@@ -192,13 +222,15 @@ def _agree(tier: Tier) -> Agreement | None:
         tier.report.unmet(
             f"provider:{tier.rules.provider}", lack_of_verification(tier.rules, lapse)
         )
-    choice = choose(tier)
-    limits = agree_limits(tier)
-    check_model(tier)
-    tools = agree_names(tier, "tool")
-    skills = agree_names(tier, "skill")
+    request, require, want = tier.request, tier.request.require, tier.request.want
+    spoken = (
+        (request.protocols, request.options, request.constraints, request.strategy),
+        (require.features, want.features, request.limits, require.limits, require.model),
+    )
+    choice, limits = remembered(tier, exact_key(spoken), _agree_spoken, tier)
+    named = require.tools, want.tools, require.skills, want.skills
+    tools, skills, exact = remembered(tier, named, _agree_tools_and_skills, tier)
     scope = agree_scope(within_callers_paths(tier, tools), has_tools=bool(tools))
-    exact = exact_tools(tier.offer, tools)
     withheld, arguments, budgets, confirm = agree_calls(tier, tools, exact, skills, scope)
     if withheld:
         tools = tuple(tool for tool in tools if tool not in withheld)
@@ -206,29 +238,45 @@ def _agree(tier: Tier) -> Agreement | None:
         restate_wildcards(tier, tools, withheld)
     if choice is None or tier.report.failed:
         return None
-    pins = agree_pins(tier, tools) if tier.offer.tool_digests else {}
+    pins = remembered(tier, tools, agree_pins, tier, tools) if tier.offer.tool_digests else {}
     endpoints = tier.offer.endpoints
     if tier.verification:
         endpoints = _verified_endpoints(tier, tier.verification, choice)
-        if tier.report.failed:
-            return None
+    if tier.report.failed:
+        return None
+    # The dicts are copied, as the caller may change them.
     agreed = Agreement(
         protocol=choice.protocol,
-        options=choice.options,
+        options=dict(choice.options),
         features=choice.features,
-        limits=limits,
+        limits=dict(limits),
         tools=tools,
         skills=skills,
         ttl_seconds=min(tier.request.ttl, tier.offer.ttl, *tier.rules.pool.ttl_caps),
         scope=scope,
         endpoints=_endpoints(endpoints, choice, pins) if endpoints else (),
-        tool_digests=pins,
+        tool_digests=dict(pins),
         exact_tools=exact,
-        arguments=arguments,
+        arguments={tool: dict(statement) for tool, statement in arguments.items()},
         budgets=budgets,
         confirm=confirm,
     )
-    return replace(agreed, baseline=agree_baseline(agreed, tier.offer, tier.rules, tier.budget))
+    if not tier.rules.pool.baselines:
+        return agreed
+    inputs = agreed, tier.offer, tier.rules, tier.budget
+    return replace(agreed, baseline=remembered(tier, (tools, exact), agree_baseline, *inputs))
+
+
+def _agree_spoken(tier: Tier) -> tuple[Choice | None, dict[str, int | float]]:
+    choice, limits = choose(tier), agree_limits(tier)
+    check_model(tier)
+    return choice, limits
+
+
+def _agree_tools_and_skills(tier: Tier) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+    """The tools, the skills, and those of the tools that are exact."""
+    tools = agree_names(tier, "tool")
+    return tools, agree_names(tier, "skill"), exact_tools(tier.offer, tools)
 
 
 def _verified_endpoints(

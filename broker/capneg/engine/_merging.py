@@ -40,11 +40,14 @@ from capneg_schemas.documents import (
     Scope,
     rank,
 )
-from capneg_schemas.encoding import encode
+from capneg_schemas.encoding import encode, fingerprint
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.memo import Memo
 from capneg_schemas.scopes import Algebra, Budget, Patterns, TooComplex
 
 _STEPS_FOR_REMOVALS: Final = 20_000
+_PROFILES: Final[Memo[bytes, Profile]] = Memo(1 << 20)
+"""Profiles less a document's removals."""
 
 T = TypeVar("T")
 _Document = TypeVar("_Document", Descriptor, Request)
@@ -59,8 +62,7 @@ def expand(document: _Document, policy: Policy | None, source: str) -> _Document
     """Raises InvalidInput if the policy lacks the profile, or the profile lacks a removal."""
     if document.profile is None:
         return document
-    whole = _find(document.profile, policy, source)
-    profile: Profile = _ProfileRemovals(document.profile, source).apply(whole, document.remove)
+    profile: Profile = _less(_find(document.profile, policy, source), document, source)
     keys = sorted({*profile.options, *document.options})
     # The document's own come first, as these lists are best first.
     spoken = replace(
@@ -80,6 +82,14 @@ def expand(document: _Document, policy: Policy | None, source: str) -> _Document
         return replace(spoken, require=require, forbid=_joined(spoken.forbid, profile.scope.forbid))
     scope = replace(spoken.scope, forbid=_joined(spoken.scope.forbid, profile.scope.forbid))
     return replace(spoken, **_capabilities(replace(spoken, scope=scope), profile))
+
+
+def _less(profile: Profile, document: Descriptor | Request, source: str) -> Profile:
+    key = fingerprint((profile, document.remove))
+    if (left := _PROFILES.get(key)) is None:
+        left = _ProfileRemovals(str(document.profile), source).apply(profile, document.remove)
+        _PROFILES.keep(key, left, 1000 + 12 * len(encode(left)))
+    return left
 
 
 def _capabilities(own: Descriptor | Requirements, profile: Profile) -> dict[str, object]:

@@ -2,39 +2,58 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Final
 
 from capneg.engine._findings import Reason, asked, listing
-from capneg.engine._rules import COMPARISONS_PER_STEP, NEEDS_APPROVAL, Kind, name_set, names_of
+from capneg.engine._parts import remembered
+from capneg.engine._rules import (
+    COMPARISONS_PER_STEP,
+    KINDS,
+    NEEDS_APPROVAL,
+    Kind,
+    name_set,
+    names_of,
+)
 from capneg.engine._tier import Tier, lifted_denials, parties, smallest
 from capneg.engine._verification import UNVERIFIED, lack_of_verification
 from capneg_schemas.decision import Change, digests_in, pin_of
 from capneg_schemas.documents import Descriptor, PinnedTools, plain_feature
+from capneg_schemas.memo import per_document
 
 _MOST_NAMED_AS_WAITING: Final = 100
 _TEMPLATE_EXPRESSION: Final = re.compile(r"\{[^{}]*\}")
+
+
+@per_document
+def _index(offer: Descriptor) -> tuple[dict[Kind, dict[str, None]], set[str], PinnedTools]:
+    """So that a decision takes time for what is asked, and not for all that is offered."""
+    names = {kind: dict.fromkeys(names_of(kind, offer)) for kind in KINDS}
+    return names, set(offer.exact_tools), PinnedTools(offer.tool_digests)
 
 
 class Offering:
     """An offer's names of one kind, with the qualified forms that they cover."""
 
     def __init__(self, offer: Descriptor, kind: Kind) -> None:
-        self._kind = kind
-        self._exact = set(offer.exact_tools)
-        self.names = dict.fromkeys(names_of(kind, offer))
-        self.pinned = PinnedTools(offer.tool_digests)
+        self.kind = kind
+        names, self._exact, self.pinned = _index(offer)
+        self.names = names[kind]
 
     def offers(self, name: str) -> bool:
         if name in self.names:
             return True
-        if self._kind == "feature":
+        if self.kind == "feature":
             # As in `{/path*}`, a URI template may have a `*`. Elsewhere it was meant as a wildcard.
             is_literal = "*" not in _TEMPLATE_EXPRESSION.sub("", name)
             return is_literal and plain_feature(name) in self.names
         stem = self.pinned.definition_of(name)
-        return self._kind == "tool" and stem in self.names and stem not in self._exact
+        return self.kind == "tool" and stem in self.names and stem not in self._exact
+
+    @property
+    def has_exact_tools(self) -> bool:
+        return bool(self._exact) or self.pinned.has_whole_names
 
     def is_exact(self, tool: str) -> bool:
         """Whether a grant of the tool must cover no qualified form: one may be another tool."""
@@ -50,13 +69,12 @@ class OfferedNames(Offering):
         self._budget = tier.budget
         self._budget.spend(len(self.names) // 32)
 
-    @cached_property
-    def objections(self) -> dict[str, Reason | None]:
+    def objections(self) -> dict[str, Reason]:
         """For every offered name, or the steps would reveal which withheld names match."""
-        return {name: self._objection(name) for name in self.names}
+        return {name: reason for name in self.names if (reason := self._objection(name))}
 
     def matching(self, pattern: str) -> list[str]:
-        wish = name_set(self._kind, [pattern])
+        wish = name_set(self.kind, [pattern])
         self._budget.spend(len(self.names) * wish.cost // COMPARISONS_PER_STEP)
         return [name for name in self.names if wish.covers(name, self.pinned)]
 
@@ -70,7 +88,7 @@ class OfferedNames(Offering):
         if objection:
             both = f"{objection.message}, and {lacking}"
             return objection._replace(message=both, who=("provider", "policy"))
-        fix = f"ask for another {self._kind}, or add it to {provider}'s {self._kind}s"
+        fix = f"ask for another {self.kind}, or add it to {provider}'s {self.kind}s"
         if "*" in name:
             fix = "name each feature: '*' is no wildcard here"
         return Reason("not_offered", lacking, fix, ("provider",), public=True)
@@ -84,18 +102,18 @@ class OfferedNames(Offering):
     def _objection(self, name: str) -> Reason | None:
         """Policy is asked first, so that its refusal never shows what the provider has."""
         tier = self._tier
-        objection = tier.rules.objection(self._kind, name, self._budget, self.pinned)
+        objection = tier.rules.objection(self.kind, name, self._budget, self.pinned)
         if not tier.deprecations.is_empty:
-            passed = tier.deprecations.passed(self._kind, name, self._budget)
+            passed = tier.deprecations.passed(self.kind, name, self._budget)
             if passed and not objection:
                 return tier.deprecations.refusal(passed[0], "it", self._budget)
         if objection or tier.verification is None or not self.offers(name):
             return objection
-        is_verified = tier.verification.covers(self._kind, name)
+        is_verified = tier.verification.covers(self.kind, name)
         return None if is_verified else lack_of_verification(tier.rules)
 
     def _changes(self, name: str, aside: Tier) -> list[Change]:
-        kind, key, rules = self._kind, f"{self._kind}s", aside.rules
+        kind, key, rules = self.kind, f"{self.kind}s", aside.rules
         if kind == "skill" and rules.exchange_context:
             return []
         changes = [] if self.offers(name) else [Change("provider", "add", (key,), name)]
@@ -112,30 +130,35 @@ def agree_names(tier: Tier, kind: Kind) -> tuple[str, ...]:
         return ()
     offered = OfferedNames(tier, kind)
     granted: set[str] = set()
+    every = None
     for name, required in items.items():
-        item = f"{kind}:{name}"
         if "*" in name:
-            granted.update(_expand(tier, kind, name, offered))
-        elif obstacle := offered.obstacle(name):
-            reason = tier.explained(obstacle, partial(offered.with_fix, obstacle, [name]))
-            tier.report.unmet(item, reason, required=required)
-        else:
+            if every is None:
+                every = remembered(tier, kind, OfferedNames.objections, offered)
+            granted.update(remembered(tier, (kind, name), _expand, tier, name, offered, every))
+        elif remembered(tier, (kind, name, required), _agree_name, tier, offered, name, required):
             granted.add(name)
-            if name in offered.names:
-                tier.report.met(item)
-            else:
-                message = (
-                    f"granted, but the qualifier is a label that {tier.offer.agent} may ignore"
-                )
-                tier.report.warn("qualifier_not_offered", item, message)
     return tuple(sorted(granted))
+
+
+def _agree_name(tier: Tier, offered: OfferedNames, name: str, required: bool) -> bool:
+    item = f"{offered.kind}:{name}"
+    if obstacle := offered.obstacle(name):
+        reason = tier.explained(obstacle, partial(offered.with_fix, obstacle, [name]))
+        tier.report.unmet(item, reason, required=required)
+    elif name in offered.names:
+        tier.report.met(item)
+    else:
+        message = f"granted, but the qualifier is a label that {tier.offer.agent} may ignore"
+        tier.report.warn("qualifier_not_offered", item, message)
+    return obstacle is None
 
 
 def agree_pins(tier: Tier, tools: tuple[str, ...]) -> dict[str, str]:
     """The offered digests of the granted tools, less those that lack an approval or a probe."""
-    pinned, rules = PinnedTools(tier.offer.tool_digests), tier.rules
+    pinned, rules = Offering(tier.offer, "tool").pinned, tier.rules
     granted = {pinned.definition_of(name) for name in tools}
-    pins = {tool: pin for tool, pin in pinned.pins.items() if tool in granted}
+    pins = {tool: pin for tool in sorted(granted) if (pin := pinned.pins.get(tool)) is not None}
     cautions = {}
     for name in tools if rules.unapproved else ():
         for tool, rule, digests in rules.waiting(name, tier.budget, pinned):
@@ -154,15 +177,14 @@ def agree_pins(tier: Tier, tools: tuple[str, ...]) -> dict[str, str]:
 
 
 def exact_tools(offer: Descriptor, tools: Iterable[str]) -> tuple[str, ...]:
-    if not (offer.tool_digests or offer.exact_tools):
-        return ()
-    return tuple(filter(Offering(offer, "tool").is_exact, tools))
+    offering = Offering(offer, "tool")
+    return tuple(filter(offering.is_exact, tools)) if offering.has_exact_tools else ()
 
 
 def restate_wildcards(tier: Tier, granted: Sequence[str], lost: Mapping[str, Reason]) -> None:
     """Correct what was said of each wildcard that stood for a tool which is then not granted."""
-    pinned = PinnedTools(tier.offer.tool_digests)
-    offered = set(tier.offer.tools)
+    offering = Offering(tier.offer, "tool")
+    pinned, offered = offering.pinned, offering.names
     for pattern in dict.fromkeys(name for name in tier.request.want.tools if "*" in name):
         wish, item = name_set("tool", [pattern]), f"tool:{pattern}"
         tier.budget.spend((len(granted) + len(lost)) * wish.cost // COMPARISONS_PER_STEP)
@@ -178,9 +200,11 @@ def restate_wildcards(tier: Tier, granted: Sequence[str], lost: Mapping[str, Rea
                 tier.report.unmet(item, lost[gone[0]], required=False)
 
 
-def _expand(tier: Tier, kind: Kind, pattern: str, offered: OfferedNames) -> list[str]:
-    every_objection = offered.objections
-    objections = {name: every_objection[name] for name in offered.matching(pattern)}
+def _expand(
+    tier: Tier, pattern: str, offered: OfferedNames, every_objection: dict[str, Reason]
+) -> list[str]:
+    kind = offered.kind
+    objections = {name: every_objection.get(name) for name in offered.matching(pattern)}
     granted = sorted(name for name, objection in objections.items() if objection is None)
     item = f"{kind}:{pattern}"
     # Name those that await an approval or a probe, so that none drops out of a wildcard unnoticed.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cached_property
 from itertools import accumulate
 from typing import Final, NamedTuple
 
@@ -20,6 +20,7 @@ from capneg_schemas.documents import (
     composed,
     matches,
 )
+from capneg_schemas.memo import per_document
 from capneg_schemas.scopes import Budget
 
 _SEPARATORS: Final = re.compile(r"[\s_.-]")
@@ -78,7 +79,12 @@ def restricts(party: Request | Descriptor | Rule | Agreement) -> bool:
 
 
 def _stem(tool: str) -> str:
-    return composed(tool).partition(":")[0].strip()
+    return (tool if tool.isascii() else composed(tool)).partition(":")[0].strip()
+
+
+@per_document
+def _offered_stems(offer: Descriptor) -> set[str]:
+    return set(map(_stem, offer.tools))
 
 
 def in_sight(
@@ -110,7 +116,7 @@ def own_statements(request: Request) -> Iterator[Stated]:
 
 def others_statements(offer: Descriptor, rules: Rules) -> Iterator[Stated]:
     yield from (Stated("provider", *entry) for entry in offer.arguments.items())
-    for rule in rules.matching:
+    for rule in rules.pool.restricting:
         yield from (Stated("policy", *entry, rule.name) for entry in rule.arguments.items())
     for entry in rules.parent.arguments.items() if rules.parent else ():
         yield Stated("provider", *entry, is_inherited=True)
@@ -127,7 +133,7 @@ def others_budgets(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, Agree
 def others_confirm(offer: Descriptor, rules: Rules) -> Iterator[tuple[Who, ConfirmRule]]:
     inherited = rules.parent.confirm if rules.parent else ()
     yield from (("provider", each) for each in (*offer.confirm, *inherited))
-    yield from (("policy", each) for rule in rules.matching for each in rule.confirm)
+    yield from (("policy", each) for rule in rules.pool.restricting for each in rule.confirm)
 
 
 class Misspelling(NamedTuple):
@@ -151,43 +157,60 @@ def misspellings(
         ("provider", None, offer),
         ("provider", None, rules.parent if rules.exchange_context else None),
     ]
-    authors += [("policy", rule.name, rule) for rule in rules.matching]
-    offered = set(map(_stem, offer.tools))
+    authors += [("policy", rule.name, rule) for rule in rules.pool.restricting]
     budget.spend(len(offer.tools) // 8)
-
-    @cache
-    def near() -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for tool in tools:
-            for form in _near_forms(_folded(tool), budget):
-                found.setdefault(form, []).append(tool)
-        return found
-
-    loose_names = cache(partial(_LooseNames, tools, budget))
-
-    @cache
-    def meant_by(written: str) -> list[str]:
-        if "*" in written:
-            if written == "*" or not (alike := loose_names().matched_by(written)):
-                return []
-            budget.spend(len(offered) * written.count("*") // 4)
-            return [] if any(matches(_stem(written), each) for each in offered) else alike
-        forms = () if _stem(written) in offered else _near_forms(_folded(written), budget)
-        return sorted({tool for form in forms for tool in near().get(form, ())})
-
+    look_alikes = _LookAlikes(_offered_stems(offer), tools, budget)
     for who, rule, document in authors:
         is_inherited = isinstance(document, Agreement)
         for key, patterns in tools_named(document).items() if document else ():
             budget.spend(len(patterns) // 2)
             for written in patterns:
-                folded = _folded(written)
-                for tool in meant_by(written):
+                for tool in look_alikes[written]:
+                    folded = _folded(written)
                     budget.spend(1 + len(patterns) // 2)
                     # A document for several providers may state both spellings.
                     twins = (each for each in patterns if _folded(each) == folded)
                     if tool not in patterns and not any(applies_to(each, tool) for each in twins):
                         is_certain = "*" in written or _folded(tool) == folded
                         yield Misspelling(who, rule, key, written, tool, is_certain, is_inherited)
+
+
+class _LookAlikes(dict[str, list[str]]):
+    """For each name or pattern, the granted tools that it may have been meant for."""
+
+    def __init__(self, offered: set[str], tools: Sequence[str], budget: Budget) -> None:
+        self._offered = offered
+        self._tools = tools
+        self._budget = budget
+
+    def __missing__(self, written: str) -> list[str]:
+        self[written] = found = self._of_pattern(written) if "*" in written else self._of(written)
+        return found
+
+    def _of(self, written: str) -> list[str]:
+        if _stem(written) in self._offered:
+            return []
+        forms = _near_forms(_folded(written), self._budget)
+        return sorted({tool for form in forms for tool in self._near.get(form, ())})
+
+    def _of_pattern(self, written: str) -> list[str]:
+        if written == "*" or not (alike := self._loose_names.matched_by(written)):
+            return []
+        self._budget.spend(len(self._offered) * written.count("*") // 4)
+        stem = _stem(written)
+        return [] if any(matches(stem, each) for each in self._offered) else alike
+
+    @cached_property
+    def _near(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for tool in self._tools:
+            for form in _near_forms(_folded(tool), self._budget):
+                found.setdefault(form, []).append(tool)
+        return found
+
+    @cached_property
+    def _loose_names(self) -> "_LooseNames":
+        return _LooseNames(self._tools, self._budget)
 
 
 class _LooseNames:
@@ -238,8 +261,8 @@ def tools_named(document: Request | Descriptor | Rule | Agreement) -> dict[str, 
     """The tools and patterns under each of the three keys."""
     return {
         "arguments": dict.fromkeys(document.arguments),
-        "budgets": dict.fromkeys(each.tool for each in document.budgets),
-        "confirm": dict.fromkeys(each.tool for each in document.confirm),
+        "budgets": {each.tool: None for each in document.budgets},
+        "confirm": {each.tool: None for each in document.confirm},
     }
 
 

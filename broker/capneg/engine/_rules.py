@@ -4,14 +4,13 @@ The allows of all matching rules add up, any deny wins, and of several limits th
 A rule may also withhold a tool until the operator has approved its definition.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from typing import Final, Literal, NamedTuple
-from weakref import WeakValueDictionary
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from capneg.engine._approvals import approval_command, by_tool
 from capneg.engine._findings import Reason
@@ -20,6 +19,7 @@ from capneg_schemas.documents import (
     ACCESSES,
     NO_PINS,
     Access,
+    Baseline,
     CallBudget,
     Capabilities,
     Denials,
@@ -38,8 +38,9 @@ from capneg_schemas.documents import (
     matches,
     rank,
 )
-from capneg_schemas.encoding import encode
-from capneg_schemas.scopes import Budget
+from capneg_schemas.encoding import encode, fingerprint
+from capneg_schemas.memo import Memo, per_document
+from capneg_schemas.scopes import Budget, bits
 
 Kind = Literal["tool", "skill", "feature"]
 
@@ -92,6 +93,10 @@ class MergedRules:
     @cached_property
     def json_size(self) -> int:
         return len(encode(self.rules))
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        return fingerprint((self.rules, self._skill))
 
     @cached_property
     def allows(self) -> dict[str, Capabilities]:
@@ -169,6 +174,27 @@ class MergedRules:
         return [rule for rule in self.rules if rule.deprecated]
 
     @cached_property
+    def sunsets(self) -> list[int]:
+        return sorted(e.sunset for rule in self.deprecating for e in rule.deprecated if e.sunset)
+
+    @cached_property
+    def restricting(self) -> list[Rule]:
+        return [rule for rule in self.rules if rule.arguments or rule.budgets or rule.confirm]
+
+    @cached_property
+    def budgets(self) -> list[CallBudget]:
+        return [budget for rule in self.rules for budget in rule.budgets]
+
+    @cached_property
+    def baselines(self) -> list[Baseline]:
+        return [rule.baseline for rule in self.rules if rule.baseline]
+
+    @cached_property
+    def delegation_depth(self) -> int:
+        stated = [rule.max_delegation_depth for rule in self.rules]
+        return min((depth for depth in stated if depth is not None), default=0)
+
+    @cached_property
     def approving(self) -> list[tuple[str, NameSet]]:
         rules = (rule for rule in self.rules if rule.approve_changes)
         return [(r.name, name_set("tool", map(composed, r.approve_changes))) for r in rules]
@@ -193,15 +219,6 @@ class MergedRules:
         return NameRules(allowed, denied, 1 + cost // COMPARISONS_PER_STEP)
 
 
-_IN_USE: Final[WeakValueDictionary[tuple[object, ...], MergedRules]] = WeakValueDictionary()
-
-
-def _shared_pool(rules: tuple[Rule, ...], skill: str | None) -> MergedRules:
-    """Pairs that match the same rules share one object, so memory does not grow with the pairs."""
-    # Rules are not hashable. An entry holds its rules, so no other rule can take their ids.
-    return _IN_USE.setdefault((skill, *map(id, rules)), MergedRules(rules, skill))
-
-
 class Party(NamedTuple):
     """An agent as policy sees it."""
 
@@ -224,6 +241,71 @@ class ExchangeContext(NamedTuple):
 
     skill: str
     callers: tuple[Party, ...] = ()
+
+
+class _PolicyIndex:
+    """Finds the rules of a pair in a time that does not grow with the policy.
+
+    A set of rules is the bits of an integer. Each agent is matched once for each side, and pairs
+    that match the same rules share one pool, so memory does not grow with the pairs.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._rules = policy.rules
+        self.names = {rule.name for rule in policy.rules}
+        self._fitting: Memo[tuple[object, ...], int] = Memo(4 << 20)
+        self._pools: Memo[tuple[int, int, str | None], MergedRules] = Memo(8 << 20)
+
+    def pool(
+        self, requester: Party, provider: Party, exchange_context: ExchangeContext | None
+    ) -> MergedRules:
+        serving = self._fits(provider, is_provider=True)
+        own, inherited, skill = self._fits(requester) & serving, 0, None
+        if exchange_context:
+            skill = exchange_context.skill
+            for caller in exchange_context.callers:
+                inherited |= self._fits(caller) & serving & ~own
+        key = own, inherited, skill
+        if (pool := self._pools.get(key)) is None:
+            rules = tuple(
+                self._rules[place] if own >> place & 1 else _following(self._rules[place])
+                for place in sorted(bits(own | inherited))
+            )
+            pool = MergedRules(rules, skill)
+            # One that is too large to keep would be merged again for every request.
+            self._pools.keep(key, pool, min(2000 + 4 * pool.json_size, 2 << 20))
+        return pool
+
+    def budgets(self, parties: Sequence[Party], provider: Party) -> list[AgreedBudget]:
+        """Each rule's, for each of the requesters that it matches."""
+        serving, found = self._fits(provider, is_provider=True), []
+        for order, party in enumerate(parties):
+            found += [(place, order) for place in bits(self._fits(party) & serving)]
+        return [
+            agreed_budget(budget, parties[order].name, provider.name)
+            for place, order in sorted(found)
+            for budget in self._rules[place].budgets
+        ]
+
+    def _fits(self, party: Party, *, is_provider: bool = False) -> int:
+        key = is_provider, party.name, *party.labels.items()
+        if (fitting := self._fitting.get(key)) is None:
+            fitting = sum(
+                1 << place
+                for place, match in enumerate(rule.match for rule in self._rules)
+                if (
+                    party.fits(match.provider, match.provider_labels)
+                    if is_provider
+                    else party.fits(match.requester, match.requester_labels)
+                )
+            )
+            size = 100 * len(key) + len(repr(key)) + len(self._rules) // 7
+            self._fitting.keep(key, fitting, size)
+        return fitting
+
+
+_index: Final = per_document(_PolicyIndex)
+_NO_POLICY: Final = Policy()
 
 
 class Rules:
@@ -254,8 +336,8 @@ class Rules:
         self._pair = requester, provider
         self.unapproved = unapproved
         self.exchange_context = exchange_context
-        matching = tuple(_matching(policy, requester, provider, exchange_context))
-        self.pool = _shared_pool(matching, exchange_context.skill if exchange_context else None)
+        self._index = _index(policy or _NO_POLICY)
+        self.pool = self._index.pool(requester, provider, exchange_context)
         self.matching = self.pool.rules
         self.admit_pair = policy is None or bool(self.pool.allows)
 
@@ -302,9 +384,8 @@ class Rules:
 
     def admitting_rule(self) -> Rule:
         """A new rule that would admit the pair, and allow it nothing yet."""
-        taken = {rule.name for rule in (self.policy.rules if self.policy else ())}
         name = f"{self.requester}-uses-{self.provider}"
-        while name in taken:
+        while name in self._index.names:
             name += "-too"
         pair = Match((self.requester,), (self.provider,))
         if self.exchange_context:
@@ -347,15 +428,9 @@ class Rules:
         """In an exchange also those of each caller, so that it gains nothing by the detour."""
         requester, provider = self._pair
         callers = self.exchange_context.callers if self.exchange_context else ()
-        rules = self.policy.rules if self.policy and callers else self.matching
-        return [
-            agreed_budget(budget, party.name, provider.name)
-            for rule in rules
-            if rule.budgets and provider.fits(rule.match.provider, rule.match.provider_labels)
-            for party in (requester, *callers)
-            if party.fits(rule.match.requester, rule.match.requester_labels)
-            for budget in rule.budgets
-        ]
+        if callers:
+            return self._index.budgets((requester, *callers), provider)
+        return [agreed_budget(each, requester.name, provider.name) for each in self.pool.budgets]
 
     def objection(
         self, kind: Kind, name: str, budget: Budget, pinned: PinnedTools = NO_PINS
@@ -404,8 +479,7 @@ class Rules:
 
     @property
     def delegation_depth(self) -> int:
-        stated = [rule.max_delegation_depth for rule in self.matching]
-        return min((depth for depth in stated if depth is not None), default=0)
+        return self.pool.delegation_depth
 
     @property
     def size(self) -> int:
@@ -449,38 +523,21 @@ def subject_to_approval(
     return [tool for tool in tools if names.touches(composed(tool), pinned)]
 
 
-def _matching(
-    policy: Policy | None,
-    requester: Party,
-    provider: Party,
-    exchange_context: ExchangeContext | None,
-) -> Iterator[Rule]:
-    for rule in policy.rules if policy else ():
-        match = rule.match
-        if requester.fits(match.requester, match.requester_labels):
-            if provider.fits(match.provider, match.provider_labels):
-                yield rule
-        elif (
-            exchange_context
-            and provider.fits(match.provider, match.provider_labels)
-            and any(
-                each.fits(match.requester, match.requester_labels)
-                for each in exchange_context.callers
-            )
-        ):
-            # A caller's denies follow it, or it could have another agent fetch what it may not.
-            yield Rule(
-                rule.name,
-                deny=rule.deny,
-                approve_changes=rule.approve_changes,
-                require_verified=rule.require_verified,
-                arguments=rule.arguments,
-                confirm=rule.confirm,
-            )
+def _following(rule: Rule) -> Rule:
+    """A caller's denies follow it, or it could have another agent fetch what it may not."""
+    return Rule(
+        rule.name,
+        deny=rule.deny,
+        approve_changes=rule.approve_changes,
+        require_verified=rule.require_verified,
+        arguments=rule.arguments,
+        confirm=rule.confirm,
+    )
 
 
 def agreed_budget(budget: CallBudget, requester: str, provider: str) -> AgreedBudget:
-    return AgreedBudget(**asdict(budget), pair=(requester, provider) if budget.per else None)
+    pair = (requester, provider) if budget.per else None
+    return AgreedBudget(budget.tool, budget.calls, budget.sum, budget.max, budget.per, pair)
 
 
 def denial(rule: str, what: str) -> Reason:

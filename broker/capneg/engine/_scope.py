@@ -2,21 +2,25 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Final
+from typing import Final, Literal
 
 from capneg.engine._findings import Reason, asked
+from capneg.engine._parts import fingerprint_of, remembered
 from capneg.engine._rules import Rules, denial
 from capneg.engine._tier import Tier, parties
 from capneg_schemas.decision import AgreedScope, Change, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Access, Descriptor
+from capneg_schemas.encoding import fingerprint
+from capneg_schemas.memo import per_document
 from capneg_schemas.scopes import Patterns, forbids_near, total_size
 
+_NONE: Final = PathSet()
 _WITHHELD: Final = PathSet((), ("/**",))
 
 
 def agree_scope(tier: Tier, *, has_tools: bool) -> AgreedScope:
     """A tool may touch files, so its grant says whether paths are withheld or never came up."""
-    read, write = (_agree_paths(tier, access) for access in ACCESSES)
+    read, write = _agree_paths(tier, "read"), _agree_paths(tier, "write")
     request = tier.request
     if has_tools and not (read.within or write.within):
         asked_for = (part.scope.of(a) for part in (request.require, request.want) for a in ACCESSES)
@@ -28,8 +32,7 @@ def agree_scope(tier: Tier, *, has_tools: bool) -> AgreedScope:
 def who_restricts_paths(offer: Descriptor, rules: Rules) -> Who | None:
     """Who states a forbid, or a scope that is less than everything."""
     allowed = [rules.allowed_paths(access) for access in ACCESSES]
-    denied = (rule.deny.scope.of(access) for rule in rules.matching for access in ACCESSES)
-    if any(denied) or _is_partial(allowed):
+    if any(rules.pool.denied_paths.values()) or _is_partial(allowed):
         return "policy"
     offered = [patterns for access in ACCESSES for patterns in offer.scope.lists(access)]
     if any(map(offer.scope.forbidden, ACCESSES)) or _is_partial(offered):
@@ -43,11 +46,27 @@ def _is_partial(lists: list[Patterns]) -> bool:
 
 def _agree_paths(tier: Tier, access: Access) -> PathSet:
     required, wanted = tier.request.require.scope.of(access), tier.request.want.scope.of(access)
-    return (
-        _PathAgreement(tier, access).agree(asked(required, wanted))
-        if required or wanted
-        else PathSet()
-    )
+    if not (required or wanted):
+        return _NONE
+    # In an exchange, the offer has been cut down to the caller's paths.
+    terms = fingerprint((access, tier.request.forbid, fingerprint_of(tier.offer)))
+    lists = required, wanted, tier.report.failed
+    return remembered(tier, (terms, lists), _agree_lists, tier, access, terms, *lists)
+
+
+def _agree_lists(
+    tier: Tier, access: Access, terms: bytes, required: Patterns, wanted: Patterns, failed: bool
+) -> PathSet:
+    """`terms` stands for what each pattern is judged by. `failed` says if the tier already has."""
+    agreement, report = _PathAgreement(tier, access), tier.report
+    grants = {
+        item[0]: remembered(tier, (terms, item), _PathAgreement.agree, agreement, *item)
+        for item in asked(required, wanted).items()
+    }
+    kept = tuple(sorted([pattern for pattern, share in grants.items() if share != "none"]))
+    if not kept or failed or report.failed:
+        return _NONE
+    return agreement.paths(kept, is_narrowed="part" in grants.values())
 
 
 class _PathAgreement:
@@ -55,35 +74,30 @@ class _PathAgreement:
         self._tier = tier
         self._access = access
         self._find, self._has = tier.algebra.find_path, tier.algebra.has_path
-        self._offered = list(dict.fromkeys(map(_distinct, tier.offer.scope.lists(access))))
+        self._offered = _offered_lists(tier.offer)[access]
         self._allowed = tier.rules.allowed_paths(access)
         self._denied = tier.rules.pool.denied_paths[access]
         self._forbidden = _distinct(
             tier.request.forbid, *self._denied.values(), tier.offer.scope.forbidden(access)
         )
 
-    def agree(self, items: dict[str, bool]) -> PathSet:
-        granting: list[str] = []
-        narrowed = False
-        for pattern, required in items.items():
-            item, one = f"{self._access}:{pattern}", (pattern,)
-            if not self._has(one, forbidden=self._forbidden):
-                reason = self._explained(self._why_forbidden(one), pattern)
-                self._tier.report.unmet(item, reason, required=required)
-            elif (excess := self._excess(one)) is None:
-                self._tier.report.met(item)
-                granting.append(pattern)
-            else:
-                in_part = not required and self._overlap(one, *self._offered, self._allowed)
-                reason = self._explained(excess, pattern)
-                self._tier.report.unmet(item, reason, required=required, in_part=in_part)
-                if in_part:
-                    granting.append(pattern)
-                    narrowed = True
-        if not granting or self._tier.report.failed:
-            return PathSet()
-        kept = tuple(sorted(granting))
-        within = self._shortest(kept) if narrowed else (kept,)
+    def agree(self, pattern: str, required: bool) -> Literal["all", "part", "none"]:
+        """How much of the pattern is granted."""
+        item, one = f"{self._access}:{pattern}", (pattern,)
+        if not self._has(one, forbidden=self._forbidden):
+            reason = self._explained(self._why_forbidden(one), pattern)
+            self._tier.report.unmet(item, reason, required=required)
+            return "none"
+        if (excess := self._excess(one)) is None:
+            self._tier.report.met(item)
+            return "all"
+        in_part = not required and self._overlap(one, *self._offered, self._allowed)
+        reason = self._explained(excess, pattern)
+        self._tier.report.unmet(item, reason, required=required, in_part=in_part)
+        return "part" if in_part else "none"
+
+    def paths(self, kept: Patterns, *, is_narrowed: bool) -> PathSet:
+        within = self._shortest(kept) if is_narrowed else (kept,)
         forbids = self._forbidden
         for patterns in within:
             self._tier.budget.spend(total_size(patterns + forbids) // 4)
@@ -142,6 +156,11 @@ class _PathAgreement:
             if rest and not self._has(*rest, outside=candidate, forbidden=self._forbidden):
                 lists = rest
         return tuple(lists)
+
+
+@per_document
+def _offered_lists(offer: Descriptor) -> dict[Access, list[Patterns]]:
+    return {each: [*dict.fromkeys(map(_distinct, offer.scope.lists(each)))] for each in ACCESSES}
 
 
 def _distinct(*lists: Patterns) -> Patterns:

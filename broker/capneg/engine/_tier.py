@@ -42,6 +42,10 @@ class Tier(Struct, frozen=True):
     """For working out fixes. Its own budget keeps that from changing the decision."""
     for_clashes: Algebra
     """For minimal clashes. The requester sees those, so they must not depend on hidden fixes."""
+    budgets: tuple[Budget, ...]
+    """Those of the three algebras."""
+    setting: bytes
+    """Stands for all but the request, in the keys of remembered parts."""
     replaced: Collection[str] = ()
     """The keys of the request that come from this tier's fallback."""
     verification: Verification | None = None

@@ -203,7 +203,7 @@ def _check_standing(seconds: int | None) -> None:
         raise ValueError("must be from 1m to 30d")
 
 
-class Descriptor(Part, frozen=True):
+class Descriptor(Part, frozen=True, dict=True):
     """What a provider offers."""
 
     agent: AgentName

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 import msgspec
 
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.memo import Memo
 
 MAX_DOCUMENT_SIZE: Final = 1024 * 1024
 
@@ -84,6 +85,7 @@ class _Problem(Exception):
 
 class _SizeBudget(msgspec.Struct):
     left: int = MAX_DOCUMENT_SIZE
+    remembers: bool = False
 
     def spend(self, size: int) -> None:
         self.left -= size
@@ -97,12 +99,26 @@ class _SizeBudget(msgspec.Struct):
 _Converter = Callable[[Any, _SizeBudget], Any]
 
 
-def convert(data: object, kind: type[T], source: str) -> T:
-    """Raises InvalidInput, which names `source` and the field."""
+_MEMBERS: Final[Memo[object, tuple[Any, int]]] = Memo(4 << 20)
+"""What some data became, and its size. Messages that differ still have most of it in common."""
+_LARGEST_REMEMBERED: Final = 4096
+_BYTES_PER_SIZE: Final = 8
+_spelling: Final = msgspec.msgpack.Encoder(
+    enc_hook=lambda unquoted: msgspec.msgpack.Ext(0, unquoted.encode())
+).encode
+
+
+def convert(data: object, kind: type[T], source: str, *, remember: bool = False) -> T:
+    """Raises InvalidInput, which names `source` and the field.
+
+    To `remember`, the data must be small and come straight from a JSON parser. The document then
+    shares its parts with others.
+    """
     try:
         if data is None:
             raise _Problem("is empty")
-        converted: T = _at("", _converter(typing.cast("Hashable", kind)), data, _SizeBudget())
+        budget = _SizeBudget(remembers=remember)
+        converted: T = _at("", _converter(typing.cast("Hashable", kind)), data, budget)
     except _Problem as problem:
         field = problem.place.removeprefix(".") or None
         raise InvalidInput(problem.text, field=field, source=source) from None
@@ -122,6 +138,26 @@ def _at(
         raise
     except ValueError as error:
         raise _Problem(str(error), place) from None
+
+
+def _member(place: str | int, converter: _Converter, value: object, budget: _SizeBudget) -> Any:
+    """A struct's field, by its key, or a list's item, by its index."""
+    key = None
+    if budget.remembers:
+        try:
+            key = converter, value if type(value) is str else _spelling(value)
+        except (OverflowError, UnicodeError, RecursionError):
+            key = None  # The converter says what is wrong with it.
+    weight = _OVERHEAD if isinstance(place, int) else len(place) + 2 * _OVERHEAD
+    if (known := _MEMBERS.get(key)) and weight + known[1] <= budget.left:
+        budget.left -= weight + known[1]
+        return known[0]
+    before, path = budget.left - weight, f"[{place}]" if isinstance(place, int) else f".{place}"
+    result = _at(path, converter, value, budget, weight)
+    if key and len(key[1]) <= _LARGEST_REMEMBERED:
+        size = before - budget.left
+        _MEMBERS.keep(key, (result, size), 200 + 4 * len(key[1]) + _BYTES_PER_SIZE * size)
+    return result
 
 
 @cache
@@ -245,7 +281,7 @@ def _list(item: _Converter) -> _Converter:
             if not isinstance(value, str | int | float | datetime.date):
                 raise ValueError(f"expected a list, got {describe(value)}")
             return (item(value, budget),)
-        return tuple([_at(f"[{i}]", item, entry, budget) for i, entry in enumerate(value)])
+        return tuple([_member(i, item, entry, budget) for i, entry in enumerate(value)])
 
     return read
 
@@ -253,7 +289,7 @@ def _list(item: _Converter) -> _Converter:
 def _entries(value: object) -> Iterable[tuple[Any, object]]:
     if value is None:
         return ()
-    if not isinstance(value, Mapping):
+    if not isinstance(value, (dict, Mapping)):
         raise ValueError(f"expected a mapping, got {describe(value)}")
     return value.items()
 
@@ -275,15 +311,17 @@ def _mapping(key: _Converter, item: _Converter) -> _Converter:
 def _struct(kind: Any) -> _Converter:
     fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
     required = [field for field in fields.values() if field.required]
+    converters: dict[str, _Converter] = {}  # Made on first use, as a type may contain itself.
 
     def read(value: object, budget: _SizeBudget) -> Any:
         given = {}
         for key, entry in _entries(value):
-            if key not in fields:
+            if (field := fields.get(key)) is None:
                 _check_extension(str(key), list(fields))
                 continue
-            field = fields[key]
-            result = _at(f".{key}", _converter(field.type), entry, budget, len(key) + 2 * _OVERHEAD)
+            if key not in converters:
+                converters[key] = _converter(field.type)
+            result = _member(key, converters[key], entry, budget)
             # A default that is spelled out must not change the document's digest.
             if result != field.default:
                 given[field.name] = result
@@ -310,11 +348,11 @@ def _unknown(key: str, known: list[str]) -> str:
 
 
 def to_text(value: object) -> str:
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value) if abs(value) <= MAX_NUMBER else str(to_number(value))
     if not isinstance(value, str):
+        if isinstance(value, datetime.date):
+            return value.isoformat()
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return str(value) if abs(value) <= MAX_NUMBER else str(to_number(value))
         raise ValueError(f"expected text, got {describe(value)}")
     if not value:
         raise ValueError("is empty")

@@ -62,6 +62,10 @@ class PinnedTools:
         """Whether a name that is read whole does."""
         return self._next_from(prefix).startswith(prefix)
 
+    @property
+    def has_whole_names(self) -> bool:
+        return bool(self._whole)
+
     def definition_of(self, name: str) -> str:
         """The tool whose pin, if it has one, a grant of the name carries."""
         return name if name in self.pins else name.partition(":")[0]
@@ -111,7 +115,7 @@ class NameSet:
     def _matches(self, text: str) -> bool:
         if text in self._exact or text.startswith(self._prefixes):
             return True
-        return any(matches(pattern, text) for pattern in self._wildcards)
+        return bool(self._wildcards) and any(matches(each, text) for each in self._wildcards)
 
 
 class ToolSet(NameSet):
@@ -122,7 +126,7 @@ class ToolSet(NameSet):
 
     def touches(self, item: str, pinned: PinnedTools = NO_PINS) -> bool:
         # A provider must not get round a deny of `bash` by giving `bash:rm` a digest.
-        if self.covers(item, pinned) or self.covers(item):
+        if self.covers(item, pinned) or (":" in item and self.covers(item)):
             return True
         if ":" in item:
             return not pinned.is_whole(item) and self._unspaced.covers(_unspaced(item))

@@ -170,7 +170,7 @@ def _check_distinct(rules: tuple[Rule, ...]) -> None:
             raise ValueError(f"two rules are named {name!r}, so a finding could not tell which")
 
 
-class Policy(Part, frozen=True):
+class Policy(Part, frozen=True, dict=True):
     """The operator's word on who may be granted what."""
 
     rules: Annotated[tuple[_CheckedRule, ...], Check(_check_distinct)] = ()

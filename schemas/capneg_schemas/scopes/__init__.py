@@ -2,7 +2,14 @@
 
 from capneg_schemas.scopes.algebra import Algebra, Patterns
 from capneg_schemas.scopes.automaton import bits
-from capneg_schemas.scopes.budget import DECISION_STEPS, EXPLANATION_STEPS, Budget, TooComplex
+from capneg_schemas.scopes.budget import (
+    DECISION_STEPS,
+    EXPLANATION_STEPS,
+    Bill,
+    Budget,
+    TooComplex,
+    pay_all,
+)
 from capneg_schemas.scopes.paths import SetMatcher, is_forbidden, is_matched, normalise
 from capneg_schemas.scopes.patterns import (
     check_pattern,
@@ -19,6 +26,7 @@ __all__ = [
     "DECISION_STEPS",
     "EXPLANATION_STEPS",
     "Algebra",
+    "Bill",
     "Budget",
     "Patterns",
     "SetMatcher",
@@ -33,6 +41,7 @@ __all__ = [
     "is_matched",
     "normalise",
     "parse",
+    "pay_all",
     "split_literal",
     "total_size",
 ]

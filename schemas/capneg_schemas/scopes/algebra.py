@@ -7,7 +7,7 @@ at once, and a position is dropped if it was reached before with fewer of those 
 since whatever escapes from the larger set escapes from the smaller (an antichain).
 
 Plain cases never come to a search: see `shortcuts`. The steps charged depend on the questions
-alone, since an `Algebra` pays for each list that is new to it, and its automata are its own.
+alone: a budget pays for each list and character that is new to it, whatever is remembered.
 """
 
 from collections import deque
@@ -16,8 +16,12 @@ from enum import IntEnum
 from itertools import chain, pairwise, product
 from typing import Final
 
-from capneg_schemas.scopes.automaton import Automaton, bits
-from capneg_schemas.scopes.budget import Budget
+from msgspec import Struct
+
+from capneg_schemas.encoding import exact_key
+from capneg_schemas.memo import Memo
+from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton, bits
+from capneg_schemas.scopes.budget import Budget, Charge
 from capneg_schemas.scopes.patterns import (
     caseless_trees,
     parse,
@@ -26,12 +30,15 @@ from capneg_schemas.scopes.patterns import (
     trees_in_any_case,
     with_descendants,
 )
-from capneg_schemas.scopes.shortcuts import Avoided, are_apart
+from capneg_schemas.scopes.shortcuts import Avoided, Outline, are_apart
 
 Patterns = tuple[str, ...]
 
 _READABLE: Final = "xyzabcdefghijklmnopqrstuvw0123456789XYZABCDEFGHIJKLMNOPQRSTUVW_-"
+_ASCII: Final = bytes(range(128)).decode()
 _STATES_PER_STEP: Final = 16_384
+_BYTES_PER_CHARACTER: Final = 20
+_OUTLINES: Final[Memo[Patterns, Outline]] = Memo(2 << 20)
 
 
 class _Shape(IntEnum):
@@ -48,14 +55,61 @@ _COMPLETE: Final = (_Shape.ROOT, _Shape.NAME)
 _AFTER_DOT: Final = {_Shape.SLASH: _Shape.DOT, _Shape.DOT: _Shape.TWO_DOTS}
 
 
+def _outline(patterns: Patterns) -> Outline:
+    if (outline := _OUTLINES.get(patterns)) is None:
+        size = 1200 + 4 * sum(map(len, patterns)) + _BYTES_PER_CHARACTER * total_size(patterns)
+        outline = _OUTLINES.keep(patterns, Outline(patterns), size)
+    return outline
+
+
+class _Lists(Struct):
+    """Patterns and trees that an algebra has met, with what it has worked out about them."""
+
+    steps: int
+    charge: Charge
+    avoided: Avoided | None = None
+    side: "_Side | None" = None
+
+
+class _Side:
+    """An automaton, which charges for each character that it would have to learn."""
+
+    def __init__(self, automaton: Automaton, name: bytes | None = None) -> None:
+        self.automaton = automaton
+        self._name = name
+        """Set if all the searches of a budget share it."""
+        self._charges: dict[str, Charge] = {}
+        self._known: set[str] | None = None if name else set()
+        """The characters that are paid for, where the budget does not keep track of that."""
+
+    def step(self, states: int, char: str, budget: Budget) -> int:
+        automaton = self.automaton
+        if self._known is None and not char.isascii():
+            # An automaton forgets when it has met many characters, which no bill can express.
+            self._known = {each for each in _ASCII if self._charge(each) in budget.paid}
+            budget.is_repeatable = False
+        if self._known is None:
+            budget.spend_once(self._charges.get(char) or self._charge(char))
+        elif char not in self._known:
+            budget.spend(automaton.cost_of_learning(char))
+            if len(self._known) >= CACHED_CHARACTERS:
+                self._known.clear()
+            self._known.add(char)
+        return automaton.step(states, char)
+
+    def _charge(self, char: str) -> Charge:
+        self._charges[char] = self.automaton.cost_of_learning(char), self._name or b"", char
+        return self._charges[char]
+
+
 class Algebra:
     """Answers questions about sets of paths from one budget."""
 
+    __slots__ = ("_lists", "budget")
+
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._compiled: dict[tuple[Patterns, Patterns], Automaton | None] = {}
-        """What has been paid for, with its automaton once a search has needed that."""
-        self._avoided: dict[tuple[Patterns, Patterns], Avoided] = {}
+        self._lists: dict[tuple[Patterns, Patterns], _Lists] = {}
 
     def find_path(
         self, *inside: Patterns, outside: Patterns = (), forbidden: Patterns = ()
@@ -86,8 +140,8 @@ class Algebra:
         self.budget.spend(8 + sum(map(total_size, (*inside, trees, forbidden))))
         granted = [(chain for each in patterns for chain in parse(each)) for patterns in inside]
         lists = (*granted, caseless_trees(trees, widen_classes=True))
-        wanted = [Automaton(stretched(chains)) for chains in lists]
-        avoided = Automaton(caseless_trees(forbidden, widen_classes=False))
+        wanted = [_Side(Automaton(stretched(chains))) for chains in lists]
+        avoided = _Side(Automaton(caseless_trees(forbidden, widen_classes=False)))
         return _Search(wanted, avoided, self.budget).run() is not None
 
     def find_granted(
@@ -96,10 +150,12 @@ class Algebra:
         """Like `find_path`, with `forbidden` in any letter case, as a guard reads it. If there
         are `trees`, the path also lies in one of them, in some letter case."""
         self.budget.spend(8 + total_size(outside + trees + forbidden))
-        wanted = [self._compile(patterns, ()) for patterns in inside]
-        wanted += [Automaton(trees_in_any_case(trees))] if trees else []
+        for patterns in inside:
+            self._pay_for(patterns, ())
+        wanted = [self._side(patterns, ()) for patterns in inside]
+        wanted += [_Side(Automaton(trees_in_any_case(trees)))] if trees else []
         chains = [steps for pattern in outside for steps in parse(pattern)]
-        avoided = Automaton([*chains, *trees_in_any_case(forbidden)])
+        avoided = _Side(Automaton([*chains, *trees_in_any_case(forbidden)]))
         return _Search(wanted, avoided, self.budget).run()
 
     def _search(
@@ -107,43 +163,42 @@ class Algebra:
     ) -> str | None:
         if len(inside) > 1 and are_apart(inside):
             return None
-        wanted = [self._automaton(patterns, ()) for patterns in inside]
-        return _Search(wanted, self._automaton(outside, forbidden), self.budget).run()
+        wanted = [self._side(patterns, ()) for patterns in inside]
+        return _Search(wanted, self._side(outside, forbidden), self.budget).run()
 
     def _pay(self, inside: Sequence[Patterns], outside: Patterns, forbidden: Patterns) -> Avoided:
         for patterns in inside:
-            self._pay_for((patterns, ()), patterns)
-        lists = outside, forbidden
-        self._pay_for(lists, outside + forbidden)
-        if lists not in self._avoided:
-            self._avoided[lists] = Avoided(outside, forbidden)
-        return self._avoided[lists]
+            self._pay_for(patterns, ())
+        lists = self._pay_for(outside, forbidden)
+        if lists.avoided is None:
+            lists.avoided = Avoided(_outline(outside), _outline(forbidden))
+        return lists.avoided
 
-    def _pay_for(self, lists: tuple[Patterns, Patterns], patterns: Patterns) -> None:
-        self.budget.spend(1 + len(patterns) // 256)
-        if lists not in self._compiled:
-            self.budget.spend(8 + total_size(patterns) // 2)
-            self._compiled[lists] = None
+    def _pay_for(self, patterns: Patterns, trees: Patterns) -> _Lists:
+        if (lists := self._lists.get(key := (patterns, trees))) is None:
+            both = patterns + trees
+            charge = 8 + total_size(both) // 2, exact_key(key), ""
+            lists = self._lists[key] = _Lists(1 + len(both) // 256, charge)
+        self.budget.spend_once(lists.charge, lists.steps)
+        return lists
 
-    def _compile(self, patterns: Patterns, trees: Patterns) -> Automaton:
-        self._pay_for((patterns, trees), patterns + trees)
-        return self._automaton(patterns, trees)
-
-    def _automaton(self, patterns: Patterns, trees: Patterns) -> Automaton:
-        automaton = self._compiled[patterns, trees]
-        if automaton is None:
+    def _side(self, patterns: Patterns, trees: Patterns) -> _Side:
+        """The lists must be paid for."""
+        lists = self._lists[patterns, trees]
+        if lists.side is None:
             chains = [steps for pattern in patterns for steps in parse(pattern)]
             chains += [with_descendants(steps) for tree in trees for steps in parse(tree)]
-            automaton = self._compiled[patterns, trees] = Automaton(chains)
-        return automaton
+            lists.side = _Side(Automaton(chains), lists.charge[1])
+        return lists.side
 
 
 class _Search:
-    def __init__(self, wanted: Sequence[Automaton], avoided: Automaton, budget: Budget) -> None:
-        self._wanted = wanted
-        self._avoided = avoided
+    def __init__(self, wanted: Sequence[_Side], avoided: _Side, budget: Budget) -> None:
+        self._wanted_sides, self._avoided_side = wanted, avoided
+        self._wanted = [side.automaton for side in wanted]
+        self._avoided = avoided.automaton
         self._budget = budget
-        automata = [*wanted, avoided]
+        automata = [*self._wanted, self._avoided]
         ranges = sum(automaton.range_count for automaton in automata)
         size = sum(automaton.size for automaton in automata)
         self._weight = len(wanted) + size // _STATES_PER_STEP + ranges // 32
@@ -162,7 +217,7 @@ class _Search:
                 if next_shape is None:
                     continue
                 self._budget.spend(self._weight)
-                next_avoided_states = self._step(self._avoided, avoided_states, char)
+                next_avoided_states = self._avoided_side.step(avoided_states, char, self._budget)
                 if next_avoided_states & self._avoided.accepting_forever:
                     continue
                 queue.extend(
@@ -171,10 +226,6 @@ class _Search:
                     if self._is_new(next_shape, next_states, next_avoided_states)
                 )
         return None
-
-    def _step(self, automaton: Automaton, states: int, char: str) -> int:
-        self._budget.spend(automaton.cost_of_learning(char))
-        return automaton.step(states, char)
 
     def _accepts(self, states: tuple[int, ...], avoided_states: int) -> bool:
         return not avoided_states & self._avoided.accepting and all(
@@ -198,7 +249,8 @@ class _Search:
 
     def _successors(self, states: tuple[int, ...], char: str) -> Iterator[tuple[int, ...]]:
         moved = [
-            self._step(side, alive, char) for side, alive in zip(self._wanted, states, strict=True)
+            side.step(alive, char, self._budget)
+            for side, alive in zip(self._wanted_sides, states, strict=True)
         ]
         if not all(moved):
             return iter(())

@@ -73,9 +73,7 @@ class Automaton:
         return self.move(states, char, entered)
 
     def cost_of_learning(self, char: str) -> int:
-        """The steps that `step` would now spend on working out where the character leads."""
-        if char in self._entered:
-            return 0
+        """The steps that it takes `step` to work out where a new character leads."""
         states = len(self._literals.get(char, ())) + self._class_states
         return 1 + states // 16 + self.size // 4096 + self.range_count // 2
 

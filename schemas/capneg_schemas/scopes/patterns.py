@@ -83,11 +83,12 @@ def _has_simple_alternatives(pattern: str) -> bool:
 
 
 def expanded_size(pattern: str) -> int:
-    return sum(map(len, expand_braces(pattern)))
+    return sum(map(len, expand_braces(pattern))) if "{" in pattern else len(pattern)
 
 
 def total_size(patterns: tuple[str, ...]) -> int:
-    return sum(map(expanded_size, patterns))
+    text = "".join(patterns)
+    return sum(map(expanded_size, patterns)) if "{" in text else len(text)
 
 
 def parse(pattern: str) -> tuple[Chain, ...]:

@@ -8,11 +8,12 @@ ordinary requests fit the budget: a change here changes which requests are `too_
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import Final
 
+from capneg_schemas.memo import Memo
 from capneg_schemas.scopes.patterns import (
     TREE_ENDINGS,
     Loop,
@@ -29,7 +30,10 @@ _LONGEST: Final = 256
 _MOST_MEMBERS: Final = 32
 _MOST_CLUES: Final = 128
 
+_WORD: Final = re.compile("[^/*?]+")
+_WILDCARD: Final = re.compile(r"/\*\*+(?![^/])|[*?]|/\Z")
 _LONGEST_OPENING: Final = 64
+_OPENINGS: Final[Memo[str, tuple[str, ...]]] = Memo(1 << 20)
 
 
 class _Member:
@@ -51,24 +55,27 @@ class _Member:
         """The sample, and the folders above it."""
 
 
-class _Outline:
+class Outline:
     """A list of patterns, sorted into whole folders, single paths, and words of the others."""
 
-    __slots__ = ("clues", "paths", "trees")
+    __slots__ = ("clues", "paths", "patterns", "roots", "trees")
 
     def __init__(self, patterns: Patterns) -> None:
+        self.patterns = set(patterns)
         self.trees: set[str] = set()
         self.paths: set[str] = set()
         clues = set()
-        for text in {text for pattern in set(patterns) for text in expand_braces(pattern)}:
+        for text in {text for pattern in self.patterns for text in expand_braces(pattern)}:
             stem, rest = split_stem(text)
             if rest in TREE_ENDINGS:
                 self.trees.add(stem)
             elif not rest:
                 self.paths.add(stem)
             else:
-                words = re.findall("[^/*?]+", text) if is_simple(text) else ()
+                words = _WORD.findall(text) if is_simple(text) else ()
                 clues.add(words[-1] if words else stem)
+        self.roots = self.trees | self.paths
+        """As forbids, a path and a folder are the same."""
         self.clues = tuple(clues) if len(clues) <= _MOST_CLUES else ("",)
         """Each of the other patterns matches only paths that have one of these in them."""
 
@@ -76,14 +83,12 @@ class _Outline:
 class Avoided:
     """What `outside` matches, and all that is at or beneath a match of `forbidden`."""
 
-    __slots__ = ("_clues", "_outside", "_paths", "_trees")
+    __slots__ = ("_clues", "_forbidden", "_outside")
 
-    def __init__(self, outside: Patterns, forbidden: Patterns) -> None:
-        matched, beneath = _Outline(outside), _Outline(forbidden)
-        self._outside = set(outside)
-        self._trees = matched.trees | beneath.trees | beneath.paths
-        self._paths = matched.paths
-        self._clues = matched.clues + beneath.clues
+    def __init__(self, outside: Outline, forbidden: Outline) -> None:
+        self._outside = outside
+        self._forbidden = forbidden.roots
+        self._clues = outside.clues + forbidden.clues
 
     def covers_one_of(self, inside: Sequence[Patterns]) -> bool:
         """Whether it plainly has every path that one of the lists matches."""
@@ -91,7 +96,7 @@ class Avoided:
             if len(patterns) > _MOST_MEMBERS:
                 continue
             for pattern in patterns:
-                if pattern not in self._outside and self._trees.isdisjoint(_member(pattern).stems):
+                if pattern not in self._outside.patterns and self._misses(_member(pattern).stems):
                     break
             else:
                 return True
@@ -115,9 +120,12 @@ class Avoided:
 
     def _spares(self, member: _Member) -> bool:
         sample = member.sample
-        if sample is None or sample in self._paths or not self._trees.isdisjoint(member.ancestors):
+        if sample is None or sample in self._outside.paths or not self._misses(member.ancestors):
             return False
         return not any(map(sample.__contains__, self._clues))
+
+    def _misses(self, folders: tuple[str, ...]) -> bool:
+        return self._outside.trees.isdisjoint(folders) and self._forbidden.isdisjoint(folders)
 
 
 def are_apart(inside: Sequence[Patterns]) -> bool:
@@ -149,7 +157,10 @@ def _sample(pattern: str) -> str | None:
 
 def _lineage(path: str) -> tuple[str, ...]:
     """The root, and each folder on the way down to the path, as far as `_DEEPEST`."""
-    return tuple(accumulate(path.split("/")[: _DEEPEST + 1], "{}/{}".format))
+    lineage = [""]
+    for segment in path.split("/")[1 : _DEEPEST + 1]:
+        lineage += [f"{lineage[-1]}/{segment}"]
+    return tuple(lineage)
 
 
 _member: Final = lru_cache(maxsize=256)(_Member)
@@ -162,29 +173,38 @@ def forbids_near(patterns: Patterns, forbids: Patterns) -> Patterns:
     The algebra cannot decide this, because a forbid holds in every letter case. One is left out
     only if its opening ASCII characters differ, in any case, from those of every pattern.
     """
-    openings = {opening for pattern in patterns for opening in _openings(pattern)}
-    on_the_way = {start for opening in openings for start in _starts(opening)}
-    return tuple(
-        forbid
-        for forbid in forbids
-        if any(
-            opening in on_the_way or not openings.isdisjoint(_starts(opening))
-            for opening in _openings(forbid)
-        )
-    )
+    if not forbids:
+        return ()
+    # With none that starts with another, only a text's two neighbours can agree with it.
+    openings: list[str] = []
+    for opening in sorted([each for pattern in patterns for each in _openings(pattern)]):
+        if not (openings and opening.startswith(openings[-1])):
+            openings.append(opening)
+    near = []
+    for forbid in forbids:
+        for opening in _openings(forbid):
+            place = bisect_right(openings, opening)
+            if (place and opening.startswith(openings[place - 1])) or (
+                place < len(openings) and openings[place].startswith(opening)
+            ):
+                near.append(forbid)
+                break
+    return tuple(near)
 
 
 def _openings(pattern: str) -> tuple[str, ...]:
     """For each alternative, text that all its paths start with, in lower case."""
+    if known := _OPENINGS.get(pattern):
+        return known
     # The last letter may be half of what another spelling writes as one, accent included.
-    starts = (start for text in set(expand_braces(pattern)) for start in _literal_starts(text))
-    return tuple({start[:-1].lower() for start in starts})
+    texts = set(expand_braces(pattern))
+    openings = tuple({start[:-1].lower() for text in texts for start in _literal_starts(text)})
+    return _OPENINGS.keep(pattern, openings, 4 * len(pattern) + 128 * (1 + len(openings)))
 
 
 def _literal_starts(pattern: str) -> Iterator[str]:
-    stem, rest = split_stem(pattern)
-    if not rest or rest in TREE_ENDINGS:
-        yield stem[:_LONGEST_OPENING]
+    if is_simple(pattern):
+        yield _WILDCARD.split(pattern, maxsplit=1)[0][:_LONGEST_OPENING]
         return
     for chain in parse(pattern):
         opening = ""
@@ -195,7 +215,3 @@ def _literal_starts(pattern: str) -> Iterator[str]:
             if loop is not Loop.NONE:
                 break
         yield opening
-
-
-def _starts(text: str) -> Iterator[str]:
-    return (text[:length] for length in range(len(text) + 1))

@@ -13,23 +13,33 @@ from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
 from capneg_schemas.decision import Agreement, Finding
 from capneg_schemas.documents import Descriptor, Endpoint, Policy, Request
-from capneg_schemas.encoding import Canonical, canonical, encode
+from capneg_schemas.encoding import Canonical, canonical, encode, exact_key, fingerprint
+from capneg_schemas.memo import Memo
 from capneg_schemas.records import Hold, Parent, Side
 from capneg_workers.store.offers import ResolvedOffer
 
 MAX_DEPTH: Final = 16
 """The deepest delegation, whatever the policy says, so that the ancestors fit in a token."""
 
+_BYTES_PER_JSON_BYTE: Final = 8
+_EXPANDED: Final[Memo[tuple[object, ...], tuple[Canonical[Request], Request]]] = Memo(4 << 20)
+_NARROWED: Final[Memo[bytes, ResolvedOffer | Verdict]] = Memo(4 << 20)
+
 
 def expand_request(
     sent: Canonical[Request], policy: Policy, delegated: Parent | None
 ) -> tuple[Canonical[Request], Request]:
     """The request for the audit record, and the one for the engine, with its profile expanded."""
-    asking = engine.expand(sent.value, policy, "request")
-    if delegated is None:
-        return sent, asking
-    asking = engine.inheriting(asking, delegated.agreed)
-    return canonical(asking), asking
+    if sent.value.profile is None and delegated is None:
+        return sent, sent.value
+    inherited = delegated and exact_key((delegated.agreed.protocol, delegated.agreed.options))
+    key = sent.digest, engine.fingerprint_of(policy), inherited
+    if (both := _EXPANDED.get(key)) is None:
+        asking = engine.expand(sent.value, policy, "request")
+        if delegated:
+            sent = canonical(asking := engine.inheriting(asking, delegated.agreed))
+        both = _EXPANDED.keep(key, (sent, asking), _BYTES_PER_JSON_BYTE * len(encode(asking)))
+    return both
 
 
 def inherits_verification(
@@ -54,7 +64,7 @@ def early_refusal(
         message, fix = f"it is suspended: {hold.reason}", "ask the operator to lift it"
         reason = Reason("suspended", message, fix, ("policy",), public=True)
         return engine.refusal(f"requester:{name}", reason)
-    if len(delegators) > (depth := depth_for(delegators, provider, rules.policy)):
+    if delegators and len(delegators) > (depth := depth_for(delegators, provider, rules.policy)):
         message = f"it would be at depth {len(delegators)}, and policy allows {depth}"
         fix = "raise max_delegation_depth for each agent that the grant has passed through"
         reason = Reason("too_deep", message, fix, ("policy",), public=True)
@@ -96,6 +106,21 @@ def narrowed(
     standing: ResolvedOffer, answer: Descriptor | None, delegated: Parent | None
 ) -> ResolvedOffer | Verdict:
     """The offer within the provider's answer and the parent grant; a refusal if nothing is left."""
+    if not (answer or delegated):
+        return standing
+    offers = engine.fingerprint_of(standing.descriptor), answer and engine.fingerprint_of(answer)
+    replicas = answer and answer.endpoints in standing.endpoints_by_replica
+    parent = delegated and (delegated.agreed, delegated.expires_at)
+    key = fingerprint((standing.stated.digest, offers, replicas, parent))
+    if (left := _NARROWED.get(key)) is None:
+        left = _narrowed(standing, answer, delegated)
+        _NARROWED.keep(key, left, 2000 + 3 * len(exact_key(left)))
+    return left
+
+
+def _narrowed(
+    standing: ResolvedOffer, answer: Descriptor | None, delegated: Parent | None
+) -> ResolvedOffer | Verdict:
     stated, offer = standing.stated, standing.descriptor
     if answer:
         if answer.model in (offer.model or "").splitlines():

@@ -1,0 +1,48 @@
+"""Keep the results of pure functions, within a bound on their bytes."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Final, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_ENTRY_BYTES: Final = 200
+
+
+class Memo(dict[K, V]):
+    """A dict that is emptied when it is full.
+
+    It is for results that take microseconds, where a cache that keeps an order, and so needs a
+    lock between threads, would cost as much as it saves.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = self._room = capacity
+
+    def keep(self, key: K, value: V, size: int) -> V:
+        """`size` is the bytes of both. A value that would crowd out the others is not kept."""
+        if size <= self._capacity // 4:
+            self._room -= size + _ENTRY_BYTES
+            if self._room < 0:
+                self._room = self._capacity - size - _ENTRY_BYTES
+                self.clear()
+            self[key] = value
+        return value
+
+
+def per_document(work: Callable[[K], V]) -> Callable[[K], V]:
+    """Like `cached_property`, for a function of a frozen document that is defined elsewhere.
+
+    The result is kept in the document, and so goes when that does.
+    """
+    name = f"{work.__module__}.{work.__qualname__}"
+
+    @wraps(work)
+    def result(document: K) -> V:
+        kept: dict[str, V] = document.__dict__
+        if name not in kept:
+            kept[name] = work(document)
+        return kept[name]
+
+    return result
