@@ -45,15 +45,6 @@ def canonical(value: T) -> Canonical[T]:
     return Canonical(value, data, digest(data))
 
 
-exact_key: Final = msgspec.msgpack.Encoder().encode
-"""Bytes for a memo's key. Unlike `==`, they tell `1` from `True`, and keep the order of keys."""
-
-
-def fingerprint(value: object) -> bytes:
-    """A short `exact_key`."""
-    return hashlib.sha256(exact_key(value)).digest()
-
-
 class Stored(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
 

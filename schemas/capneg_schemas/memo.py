@@ -1,13 +1,24 @@
 """Keep the results of pure functions, within a bound on their bytes."""
 
+import hashlib
 from collections.abc import Callable
 from functools import wraps
 from typing import Final, TypeVar
+
+import msgspec
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 _ENTRY_BYTES: Final = 200
+
+exact_key: Final = msgspec.msgpack.Encoder().encode
+"""Bytes for a memo's key. Unlike `==`, they tell `1` from `True`, and keep the order of keys."""
+
+
+def fingerprint(value: object) -> bytes:
+    """A short `exact_key`."""
+    return hashlib.sha256(exact_key(value)).digest()
 
 
 class Memo(dict[K, V]):

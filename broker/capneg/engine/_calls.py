@@ -47,7 +47,8 @@ from capneg_schemas.documents import (
     Statement,
     applies_to,
 )
-from capneg_schemas.encoding import encode, exact_key
+from capneg_schemas.encoding import encode
+from capneg_schemas.memo import exact_key
 from capneg_schemas.scopes import Algebra, Budget
 
 _MOST_FINDINGS: Final = 100

@@ -43,8 +43,8 @@ from capneg_schemas.documents import (
     format_moment,
     rank,
 )
-from capneg_schemas.encoding import exact_key, fingerprint, plain
-from capneg_schemas.memo import Memo
+from capneg_schemas.encoding import plain
+from capneg_schemas.memo import Memo, exact_key, fingerprint
 from capneg_schemas.scopes import DECISION_STEPS, EXPLANATION_STEPS, Algebra, Budget, TooComplex
 
 _MOST_ITEMS_FOR_A_REFUSED_PAIR: Final = 100

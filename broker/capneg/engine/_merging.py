@@ -40,9 +40,9 @@ from capneg_schemas.documents import (
     Scope,
     rank,
 )
-from capneg_schemas.encoding import encode, fingerprint
+from capneg_schemas.encoding import encode
 from capneg_schemas.errors import InvalidInput
-from capneg_schemas.memo import Memo
+from capneg_schemas.memo import Memo, fingerprint
 from capneg_schemas.scopes import Algebra, Budget, Patterns, TooComplex
 
 _STEPS_FOR_REMOVALS: Final = 20_000

@@ -15,8 +15,7 @@ from capneg.engine._findings import FindingViews
 from capneg.engine._rules import Rules
 from capneg.engine._tier import Tier
 from capneg_schemas.documents import Descriptor, Policy
-from capneg_schemas.encoding import exact_key, fingerprint
-from capneg_schemas.memo import Memo, per_document
+from capneg_schemas.memo import Memo, exact_key, fingerprint, per_document
 from capneg_schemas.scopes import Bill, pay_all
 
 T = TypeVar("T")

@@ -38,8 +38,8 @@ from capneg_schemas.documents import (
     matches,
     rank,
 )
-from capneg_schemas.encoding import encode, fingerprint
-from capneg_schemas.memo import Memo, per_document
+from capneg_schemas.encoding import encode
+from capneg_schemas.memo import Memo, fingerprint, per_document
 from capneg_schemas.scopes import Budget, bits
 
 Kind = Literal["tool", "skill", "feature"]

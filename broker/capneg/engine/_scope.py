@@ -10,8 +10,7 @@ from capneg.engine._rules import Rules, denial
 from capneg.engine._tier import Tier, parties
 from capneg_schemas.decision import AgreedScope, Change, PathSet, Who
 from capneg_schemas.documents import ACCESSES, Access, Descriptor
-from capneg_schemas.encoding import fingerprint
-from capneg_schemas.memo import per_document
+from capneg_schemas.memo import fingerprint, per_document
 from capneg_schemas.scopes import Patterns, forbids_near, total_size
 
 _NONE: Final = PathSet()

@@ -18,8 +18,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from capneg_schemas.encoding import exact_key
-from capneg_schemas.memo import Memo
+from capneg_schemas.memo import Memo, exact_key
 from capneg_schemas.scopes.automaton import CACHED_CHARACTERS, Automaton, bits
 from capneg_schemas.scopes.budget import Budget, Charge
 from capneg_schemas.scopes.patterns import (

@@ -13,8 +13,8 @@ from capneg import engine
 from capneg.engine import Party, Reason, Rules, Verdict
 from capneg_schemas.decision import Agreement, Finding
 from capneg_schemas.documents import Descriptor, Endpoint, Policy, Request
-from capneg_schemas.encoding import Canonical, canonical, encode, exact_key, fingerprint
-from capneg_schemas.memo import Memo
+from capneg_schemas.encoding import Canonical, canonical, encode
+from capneg_schemas.memo import Memo, exact_key, fingerprint
 from capneg_schemas.records import Hold, Parent, Side
 from capneg_workers.store.offers import ResolvedOffer
 
