@@ -39,6 +39,7 @@ _SIGNATURE_LENGTH: Final = 86
 _SIGNATURE_BYTES: Final = 64
 _MAC_LENGTH: Final = 43
 _TO_URL: Final = bytes.maketrans(b"+/", b"-_")
+_FROM_URL: Final = bytes.maketrans(b"-_", b"+/")
 
 encode_quickly: Final = msgspec.json.Encoder(order="deterministic").encode
 """A struct's fields stay in their own order, so this is not for what is known by its digest."""
@@ -56,8 +57,9 @@ def to_base64(data: bytes) -> str:
 
 def from_base64(text: str) -> bytes:
     """Raises ValueError for any spelling but the one that `to_base64` gives."""
-    data = base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
-    if to_base64(data) != text:
+    spelled = text.encode("ascii")
+    data = binascii.a2b_base64(spelled.translate(_FROM_URL) + b"==")
+    if _base64(data) != spelled:
         raise ValueError("not base64url")
     return data
 

@@ -47,14 +47,6 @@ class Automaton:
         kinds = len(self._literals) + len(self._classes) + self.range_count
         return 2000 + 64 * self.size + 300 * kinds + CACHED_CHARACTERS * (150 + self.size // 7)
 
-    def accepts(self, text: str) -> bool:
-        states = self.start
-        for char in text:
-            states = self.step(states, char)
-            if not states:
-                return False
-        return states & self.accepting != 0
-
     def has_literal(self, char: str) -> bool:
         return char in self._literals
 
