@@ -311,7 +311,7 @@ class StandingOffer(Struct, frozen=True, omit_defaults=True):
 class Roster(Stored, frozen=True):
     """A provider's replicas. `offered` has their descriptors' digests, and outlasts them all.
 
-    `silent` names those that have stopped sending heartbeats. It is only for operators to read.
+    `silent` names those that a worker has seen stop sending heartbeats. Only they are dropped.
     """
 
     replicas: dict[str, Advertisement] = {}

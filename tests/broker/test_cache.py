@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 
 import pytest
 
@@ -81,17 +82,27 @@ async def test_a_cache_entry_moved_to_another_key_is_ignored(stack, planner, cod
         await planner.negotiate(coder.name, needing(planner, "bash:rm"))
 
 
-@pytest.mark.parametrize("planted", ["an old one", "another agent's", "an unsigned one"])
-async def test_a_heartbeat_out_of_its_place_keeps_no_provider_alive(stack, wire, planted):
+@pytest.mark.parametrize("planted", ["an old one", "another agent's", "a changed one", "junk"])
+async def test_a_proof_out_of_its_place_keeps_no_provider_alive(stack, wire, planted):
     name, other = await stack.enrol("coder", "coder")
+    redis, key = stack.redis(), "capneg:v1:presence:{}".format
     async with wire_agent(stack.creds(name)) as coder, wire_agent(stack.creds(other)) as neighbour:
-        await coder.send(coder.message("advertise", generation=1, descriptor=offering(coder, "a")))
-        sender = neighbour if planted == "another agent's" else coder
-        sent = now() - (60_000 if planted == "an old one" else 0)
-        beat = sender.message("heartbeat", generation=1, digest="x", sent=sent)
-        frame = sender.frame(beat, key=wire.key if planted == "an unsigned one" else None)
-    assert (await wire.send(wire.negotiation(name, needing(wire, "a"))))["token"]
-    stack.redis().hset(f"capneg:v1:presence:{name}", "frame", frame)
+        for each in coder, neighbour:
+            offer = {"generation": 1, "descriptor": offering(each, "a")}
+            digest = (await each.send(each.message("advertise", **offer)))["digest"]
+            if each is coder:
+                assert (await wire.send(wire.negotiation(name, needing(wire, "a"))))["token"]
+                # As if it had been sent long ago, and were repeated now.
+                times = {"sent": now() - 30_000, "deadline": now()}
+                await each.send(each.message("heartbeat", generation=1, digest=digest, **times))
+    old = redis.hget(key(name), "proof")
+    proof = {
+        "an old one": old,
+        "another agent's": redis.hget(key(other), "proof"),
+        "a changed one": re.sub(rb" \d{13} ", b" %d " % now(), old),
+        "junk": b"\xff",
+    }[planted]
+    redis.hset(key(name), mapping={"proof": proof, "proof:": proof, "heard:": now()})
     reply = await wire.send(wire.negotiation(name, needing(wire, "a")))
     assert reply["code"] == "provider_absent"
 

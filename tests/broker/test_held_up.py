@@ -19,7 +19,6 @@ from capneg_workers.store.grants import Ledger
 from capneg_workers.store.jetstream import Store, open_store
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.layout import DOCUMENTS
-from capneg_workers.store.presence import HeartbeatMonitor
 from capneg_workers.store.redis import RedisStore, open_redis
 from capneg_workers.telemetry.metrics import Metrics
 from capneg_workers.telemetry.tracing import Tracing
@@ -38,7 +37,6 @@ async def ask(stack, wire):
         keyring, metrics = Keyring(found, lambda: found), Metrics(Resource.get_empty())
         links = (
             [bus],
-            HeartbeatMonitor(),
             ClockMonitor(store),
             store,
             RedisStore(redis, Tracing(None)),

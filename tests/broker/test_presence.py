@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 
 import pytest
 from msgspec.structs import replace
@@ -9,19 +11,26 @@ from msgspec.structs import replace
 import capneg
 from capneg._nats import Bus
 from capneg._readers.credentials import read_credentials
+from capneg._tasks import end
 from capneg_schemas.credentials import WorkerCredentials
-from capneg_schemas.records import Advertisement
+from capneg_schemas.records import Roster
+from capneg_workers import ROSTERS
 from capneg_workers.server.http import PROBE_INBOX
-from capneg_workers.store.presence import HeartbeatMonitor
+from capneg_workers.services.absence import Listener
 from tests.support.documents import needing, offering
 from tests.support.guards import denial, verdict
 from tests.support.proxy import proxy_to
+from tests.support.stack import running_stack
 from tests.support.waiting import eventually, until
 from tests.support.wire import now, wire_agent
 
 
 def entry(agent):
     return f"capneg:v1:presence:{agent.name}"
+
+
+async def silent_replicas(store, name):
+    return (await store.load(ROSTERS, name, Roster))[0].silent
 
 
 async def test_a_descriptor_is_kept_fresh_past_its_ttl(stack, planner, coder):
@@ -161,30 +170,68 @@ async def test_a_replica_that_crashed_long_ago_does_not_limit_its_successor(stac
     async with wire_agent(stack.creds(name)) as crashed:
         descriptor = offering(crashed, "old", ttl=1)
         await crashed.send(crashed.message("advertise", generation=1, descriptor=descriptor))
-    lapsed = now() + 1500
-    await eventually(lambda: now() > lapsed)
+    async with stack.store() as store:
+        await until(lambda: silent_replicas(store, name))
     async with stack.connect(name) as successor:
         await successor.advertise(offering(successor, "new"))
         assert await tools_for(planner, name) == ("new",)
 
 
+async def test_a_replica_that_returns_is_no_longer_silent(stack, planner):
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as coder, stack.store() as store:
+        offer = {"generation": 1, "descriptor": offering(coder, "a", ttl=1)}
+        digest = (await coder.send(coder.message("advertise", **offer)))["digest"]
+        await until(lambda: silent_replicas(store, name))
+
+        async def is_heard():
+            await coder.send(coder.message("heartbeat", generation=1, digest=digest))
+            return not await silent_replicas(store, name)
+
+        await until(is_heard)
+
+
+async def test_a_provider_is_present_after_the_replica_that_spoke_last_has_left(stack, wire, coder):
+    async with stack.connect(coder.name) as other:
+        await other.advertise(offering(coder, "read_file"))
+    assert (await wire.send(wire.negotiation(coder.name, needing(wire))))["token"]
+
+
+@pytest.mark.environment
+async def test_another_worker_notes_silence_when_the_one_that_listened_is_gone(tmp_path):
+    with running_stack(tmp_path) as stack:
+        name, *_ = await stack.enrol("coder")
+        async with wire_agent(stack.creds(name)) as coder, stack.store() as store:
+            for generation, worker in enumerate(stack.info["pids"]["workers"], 1):
+                offer = {"generation": generation, "descriptor": offering(coder, "a", ttl=1)}
+                await coder.send(coder.message("advertise", **offer))
+                os.kill(worker, signal.SIGSTOP)
+                try:
+                    await until(lambda: silent_replicas(store, name))
+                finally:
+                    os.kill(worker, signal.SIGCONT)
+
+
 @pytest.mark.environment
 async def test_silence_while_a_worker_could_not_listen_does_not_count(stack):
     access = read_credentials(stack.folder / "worker.creds", WorkerCredentials).bus
-    suspects, monitor = {"a": Advertisement(1, "", 1, False, False)}, HeartbeatMonitor()
+    (name,) = await stack.enrol("coder")
     async with proxy_to(access.url) as network, contextlib.AsyncExitStack() as parts:
-        bus = Bus(on_return=monitor.start_over)
+        store, bus = await parts.enter_async_context(stack.store()), Bus()
         await bus.open(replace(access, url=network.url), name="test", inbox=PROBE_INBOX)
         parts.push_async_callback(bus.shut)
-        await monitor.listen(bus)
-        assert not await monitor.silent("nobody", suspects)
-        await until(lambda: monitor.silent("nobody", suspects))
+        coder = await parts.enter_async_context(stack.connect(name))
+        await coder.advertise(offering(coder, "a", ttl=3))
+        advertised = await store.load(ROSTERS, name, Roster)
+        parts.push_async_callback(end, asyncio.create_task(Listener(store, bus).run()))
+        await eventually(lambda: bus.stats["in_msgs"] > 1)
         network.cut()
-        assert not await monitor.silent("nobody", suspects)
+        lapsed = now() + 4000
+        await eventually(lambda: now() > lapsed)
+        heard = bus.stats["in_msgs"]
         network.mend()
-        await eventually(lambda: bus.stats["reconnects"] and bus.is_connected)
-        assert not await monitor.silent("nobody", suspects)
-        await until(lambda: monitor.silent("nobody", suspects))
+        await eventually(lambda: bus.stats["in_msgs"] > heard + 1)
+        assert await store.load(ROSTERS, name, Roster) == advertised
 
 
 async def test_replicas_with_nothing_in_common_are_no_provider(stack, planner, coder):

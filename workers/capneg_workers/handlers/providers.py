@@ -14,7 +14,7 @@ from capneg.engine import definitions_in, expand, meet
 from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import InvalidInput, Unavailable
-from capneg_schemas.records import Advertisement
+from capneg_schemas.records import Advertisement, Roster
 from capneg_schemas.wire import (
     Advertise,
     Heartbeat,
@@ -37,15 +37,16 @@ from capneg_workers.store.offers import (
 )
 from capneg_workers.store.presence import (
     DiscoveryIndex,
-    HeartbeatMonitor,
-    Heartbeats,
     Presence,
+    PresenceEntry,
     index_mark,
     replica_key,
 )
 from capneg_workers.store.registry import Member, Registry
 
-_FIELDS: Final = ("heard", "indexed")
+_FIELDS: Final = ("heard", "proof", "indexed")
+
+_Fields = dict[str, bytes | int]
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,19 @@ class ProviderHandler:
     offers: Offers
     approvals: Approvals
     presence: Presence
-    monitor: HeartbeatMonitor
     discovery_index: DiscoveryIndex
     provider_breaker: ProviderBreaker
     _turns: defaultdict[str, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
 
-    async def serve(self, message: PresenceMessage, frame: bytes) -> Standing:
+    async def serve(self, message: PresenceMessage, sender: Member) -> Standing:
         message = replace(message, replica=replica_key(message.replica, message.instance))
         match message:
-            case Advertise():
-                return await self._advertise(message, frame)
             case Heartbeat():
-                return await self._heartbeat(message, frame)
+                return await self._heartbeat(message, sender)
+            case Advertise():
+                return await self._advertise(message, sender)
             case Withdraw():
                 return await self._withdraw(message)
 
@@ -77,13 +77,13 @@ class ProviderHandler:
         """Whoever has the agent's enrolled key counts as one. An instance must be advertising."""
         return not sender.instance or await self.offers.is_replica(sender.name, sender.instance.id)
 
-    async def _advertise(self, message: Advertise, frame: bytes) -> Standing:
+    async def _advertise(self, message: Advertise, sender: Member) -> Standing:
         descriptor = await self.documents.read(message.descriptor, Descriptor, message.agent)
         policy = await self.registry.policy()
         # Here, so that a profile that does not fit is the provider's error, not its requesters'.
         offer = expand(descriptor.value, policy.value, "descriptor")
-        heartbeats = await self.presence.heartbeats(message.agent)
-        before = await self.offers.read_listing(message.agent) if heartbeats.fields else None
+        entry = await self.presence.entry(message.agent)
+        before = await self.offers.read_listing(message.agent) if entry.fields else None
         no_room = None
         try:
             await self._keep(descriptor, before)
@@ -116,8 +116,7 @@ class ProviderHandler:
             if not await self._takes_away(offer, policy):
                 raise
             is_late = True  # A replica that is listed is still replaced.
-        overdue = _overdue(before.roster.replicas if before else {}, heartbeats)
-        silent = await self.monitor.silent(message.agent, overdue)
+        silent = _silent(before.roster, entry) if before else {}
 
         def joined(replicas: Replicas) -> Replicas:
             held = replicas.get(message.replica)
@@ -134,29 +133,43 @@ class ProviderHandler:
         if no_room:
             raise no_room
         if listing.roster.replicas.get(message.replica) == mine:
-            await self._record_heartbeat(message, frame, listing, heartbeats)
+            now, replica = now_millis(), message.replica
+            listing = await self.offers.note_heard(message.agent, replica, listing)
+            proof = self.presence.proof_of(message, sender, now)
+            fields: _Fields = {f"heard:{replica}": now, f"proof:{replica}": proof, "proof": proof}
+            await self._update_entry(message.agent, replica, listing, entry, fields)
             if message.answers or message.approves:
                 await self.provider_breaker.close(message.agent)
         return _standing(listing, message.replica)
 
-    async def _heartbeat(self, message: Heartbeat, frame: bytes) -> Standing:
-        name, mine = message.agent, Standing(message.generation, message.digest)
-        heartbeats = await self.presence.heartbeats(name)
-        listing = await self.offers.listing_since(name, heartbeats.revision)
-        if _standing(listing, message.replica) != mine:
+    async def _heartbeat(self, message: Heartbeat, sender: Member) -> Standing:
+        name, replica, now = message.agent, message.replica, now_millis()
+        mine = Standing(message.generation, message.digest)
+        listing = await self.offers.listing(name)
+        if _standing(listing, replica) != mine:
             listing = await self.offers.listing(name, fresh=True)
-        if listing is None or _standing(listing, message.replica) != mine:
-            return _standing(listing, message.replica)
-        replicas = listing.roster.replicas
-        if len(replicas) > 1:
-            overdue = _overdue(replicas, heartbeats)
-            if message.replica in overdue:
-                # The same outage may have hidden the other replicas, so restart their timers.
-                heartbeats = Heartbeats({})
-            elif silent := await self.monitor.silent(name, overdue):
-                listing = await self._drop(name, silent)
+        if listing is None or _standing(listing, replica) != mine:
+            return _standing(listing, replica)
+        listing = await self.offers.note_heard(name, replica, listing)
+        last = await self.presence.beat(message, sender, now)
+        # The note that lets a replica be dropped is never taken from the cache.
+        if last.revision > listing.revision or listing.roster.silent:
+            listing = await self.offers.listing(name, fresh=True)
+        if listing is None or _standing(listing, replica) != mine:
+            return _standing(listing, replica)
+        was_away = now - last.heard > listing.roster.replicas[replica].lifetime * 1000
         listing = await self.offers.renew_standing(name, listing)
-        is_stored = await self._record_heartbeat(message, frame, listing, heartbeats)
+        is_indexed = last.indexed == await self._index_mark(message.digest, now)
+        is_settled = is_indexed and last.revision >= listing.revision
+        if is_settled and not (was_away or listing.roster.silent):
+            return mine
+        entry, fields = await self.presence.entry(name), _Fields()
+        if was_away:
+            # The same outage may have hidden the other replicas, so restart their timers.
+            fields = {f"heard:{other}": now for other in listing.roster.replicas}
+        elif silent := _silent(listing.roster, entry):
+            listing = await self._drop(name, silent)
+        is_stored = await self._update_entry(name, replica, listing, entry, fields)
         # The provider then advertises again, which stores the descriptor.
         return mine if is_stored else Standing(0, "")
 
@@ -205,34 +218,32 @@ class ProviderHandler:
     ) -> VersionedRoster:
         return await self.offers.edit(name, lambda old: _without(old, gone), is_leaving=is_leaving)
 
-    async def _record_heartbeat(
-        self,
-        message: Advertise | Heartbeat,
-        frame: bytes,
-        listing: VersionedRoster,
-        heartbeats: Heartbeats,
+    async def _index_mark(self, descriptor: str, now: int) -> bytes:
+        policy, epochs = await self.registry.policy(), await self.registry.epochs()
+        return index_mark(descriptor, policy.digest, epochs.current, now)
+
+    async def _update_entry(
+        self, name: str, replica: str, listing: VersionedRoster, entry: PresenceEntry, new: _Fields
     ) -> bool:
-        """False if the store has lost the replica's descriptor, as it can when it goes back."""
-        now, replica, replicas = now_millis(), message.replica, listing.roster.replicas
-        named = {
-            name.decode("latin-1").partition(":")[2] for name in heartbeats.fields if b":" in name
-        }
+        """Bring Redis in line with the roster, and index the replica if that is due.
+
+        False if the store has lost the replica's descriptor, as it can when it goes back.
+        """
+        now, replicas = now_millis(), listing.roster.replicas
+        named = {each.decode("latin-1").partition(":")[2] for each in entry.fields if b":" in each}
         fields = _forgotten(named - replicas.keys())
-        fields |= {f"heard:{other}": now for other in replicas if not heartbeats.heard(other)}
-        fields |= {f"heard:{replica}": now, "frame": frame}
+        fields |= {f"heard:{other}": now for other in replicas if not entry.heard(other)} | new
         if mine := replicas.get(replica):
-            policy = await self.registry.policy()
-            epoch = (await self.registry.epochs()).current
-            mark = index_mark(mine.digest, policy.digest, epoch, now)
-            if heartbeats.get(f"indexed:{replica}") != mark:
+            mark = await self._index_mark(mine.digest, now)
+            if entry.get(f"indexed:{replica}") != mark:
                 if not await self.offers.has_descriptor(mine.digest):
                     return False
                 with contextlib.suppress(NoOffer):
-                    offer = await self.offers.offer([mine.digest], policy)
+                    offer = await self.offers.offer([mine.digest], await self.registry.policy())
                     await self.audit.keep("descriptor", offer.stated, None)
                     await self.discovery_index.add(offer.descriptor)
                 fields[f"indexed:{replica}"] = mark
-        await self.presence.note(message.agent, listing.revision, fields)
+        await self.presence.note(name, listing.revision, fields)
         return True
 
 
@@ -255,13 +266,13 @@ def _covers(new: Descriptor, old: Descriptor) -> bool:
     return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)
 
 
-def _overdue(replicas: Replicas, heartbeats: Heartbeats) -> Replicas:
-    """Those that Redis says have been silent. Only the monitor can confirm it."""
+def _silent(roster: Roster, entry: PresenceEntry) -> Replicas:
+    """Those that are noted as silent, unless Redis has heard of them since."""
     now = now_millis()
     return {
         replica: held
-        for replica, held in replicas.items()
-        if now - (heartbeats.heard(replica) or now) > held.lifetime * 1000
+        for replica, held in roster.replicas.items()
+        if replica in roster.silent and now - (entry.heard(replica) or now) > held.lifetime * 1000
     }
 
 
@@ -270,7 +281,7 @@ def _without(replicas: Replicas, gone: Replicas) -> Replicas:
     return {replica: held for replica, held in replicas.items() if gone.get(replica) != held}
 
 
-def _forgotten(replicas: Iterable[str]) -> dict[str, bytes | int]:
+def _forgotten(replicas: Iterable[str]) -> _Fields:
     return {f"{kind}:{replica}": b"" for replica in replicas for kind in _FIELDS}
 
 

@@ -7,7 +7,7 @@ wide one, and every change to a roster is queued for the sweeper.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Final, NamedTuple
 
 from cachetools import LRUCache
@@ -90,13 +90,16 @@ class Offers:
             if replicas == before.replicas:
                 return before
             standing = _left_by(before.replicas if is_leaving else replicas)
-            return Roster(replicas, _digests(replicas) or before.offered, before.offered, standing)
+            return _with_replicas(before, replicas, standing)
 
         return await self._edit(provider, edited)
 
     async def renew_standing(self, provider: str, listing: VersionedRoster) -> VersionedRoster:
         """For a heartbeat, as a provider that is killed cannot say when it left. Each write costs a
         sweep, so it waits until a tenth of the offer's time has passed."""
+
+        if not any(each.standing for each in listing.roster.replicas.values()):
+            return listing
 
         def renewed(roster: Roster) -> Roster:
             held, due = roster.standing, _left_by(roster.replicas)
@@ -110,6 +113,14 @@ class Offers:
 
         is_due = renewed(listing.roster) != listing.roster
         return await self._edit(provider, renewed) if is_due else listing
+
+    async def note_heard(
+        self, provider: str, replica: str, listing: VersionedRoster
+    ) -> VersionedRoster:
+        """Take back the note that the replica is silent, if there is one."""
+        if replica not in listing.roster.silent:
+            return listing
+        return await self._edit(provider, lambda old: with_silent(old, {*old.silent} - {replica}))
 
     async def end_standing(self, provider: str) -> VersionedRoster:
         def ended(roster: Roster) -> Roster:
@@ -130,7 +141,7 @@ class Offers:
                 standing = None
             if (replicas, standing) == (roster.replicas, roster.standing):
                 return roster
-            return Roster(replicas, _digests(replicas) or roster.offered, roster.offered, standing)
+            return _with_replicas(roster, replicas, standing)
 
         await self._clear_if_damaged(provider)
         await self._edit(provider, dropped)
@@ -181,6 +192,20 @@ class Offers:
         """Not cached, for a roster that is about to change."""
         roster, revision = await self._store.load(ROSTERS, provider, Roster)
         return VersionedRoster(roster, revision) if roster else None
+
+
+def with_silent(roster: Roster, replicas: Iterable[str]) -> Roster:
+    if (silent := tuple(sorted(replicas))) == roster.silent:
+        return roster
+    # The offer has not changed, so the sweeper must tell no holder that it has.
+    return replace(roster, offered_before=roster.offered, silent=silent)
+
+
+def _with_replicas(before: Roster, replicas: Replicas, standing: StandingOffer | None) -> Roster:
+    """A replica that has advertised anew is no longer silent."""
+    same = {name for name, held in replicas.items() if before.replicas.get(name) == held}
+    silent = tuple(name for name in before.silent if name in same)
+    return Roster(replicas, _digests(replicas) or before.offered, before.offered, standing, silent)
 
 
 def _digests(replicas: Replicas) -> tuple[str, ...]:

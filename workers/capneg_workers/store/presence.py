@@ -1,47 +1,42 @@
 """Which providers are up, and which of them offer each name.
 
-Redis is not trusted. A provider counts as present only if Redis holds a fresh message that the
-provider signed, so a writer to Redis can hide a provider but cannot keep a silent one alive.
+Redis is not trusted. A worker that accepts a replica's message stores a proof of it, with a MAC.
+A provider counts as present only on a fresh proof, so a writer to Redis can hide a provider but
+cannot keep a silent one alive.
 
 Dropping a replica can widen its provider's offer, so Redis is no evidence for that at all: a writer
-could put an old heartbeat back. `HeartbeatMonitor` must also have seen the replica fall silent.
+could put an old proof back. `services.absence` must also have seen the replica fall silent.
 """
 
+import asyncio
 import contextlib
-import math
+import hashlib
+import hmac
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable
-from operator import itemgetter
+from functools import lru_cache
 from typing import Final
 
 import msgspec
-import nats.errors
-from cachetools import LRUCache
-from nats.aio.msg import Msg
 
-from capneg._nats import Bus
-from capneg_schemas import wire
 from capneg_schemas.documents import Descriptor, Requirements, plain_feature
-from capneg_schemas.encoding import UNREADABLE
 from capneg_schemas.errors import Unavailable
-from capneg_schemas.instances import address_of, split_address
+from capneg_schemas.instances import address_of
 from capneg_schemas.records import Roster
-from capneg_schemas.signing import body_of
+from capneg_schemas.signing import PrivateKey
 from capneg_schemas.wire import (
     CLOCK_SKEW_SECONDS,
     MAX_TIMEOUT_SECONDS,
     PRESENCE_SECONDS,
     Advertise,
     Heartbeat,
-    Replica,
     Withdraw,
 )
 from capneg_workers.store.accounts import Account, Charge
-from capneg_workers.store.offers import MAX_REPLICAS, Replicas
+from capneg_workers.store.keys import Keyring
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
-from capneg_workers.store.registry import Member, Registry
+from capneg_workers.store.registry import Member
 
 # Long after a replica has fallen silent, so that its successor can drop it from the roster at once.
 _KEPT_SECONDS: Final = 86400
@@ -59,6 +54,17 @@ end
 redis.call('EXPIRE', key, ARGV[1])
 """
 
+# ARGV: the replica, the time, and the proof. Returns a `LastBeat`.
+_BEAT: Final = f"""
+local key, heard = KEYS[1], 'heard:' .. ARGV[1]
+local was = redis.call('HMGET', key, 'revision', heard, 'indexed:' .. ARGV[1])
+redis.call('HSET', key, heard, ARGV[2], 'proof:' .. ARGV[1], ARGV[3], 'proof', ARGV[3])
+if not was[1] then redis.call('EXPIRE', key, {_KEPT_SECONDS}) end
+return (was[1] or '') .. ' ' .. (was[2] or '') .. ' ' .. (was[3] or '')
+"""
+_GATHER_SECONDS: Final = 0.02
+"""A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent."""
+
 # As long as a worker would still accept a message that was sent earlier.
 _ORDER_SECONDS: Final = MAX_TIMEOUT_SECONDS + 3 * CLOCK_SKEW_SECONDS
 # ARGV: a generation, when it was sent, and the seconds to keep it. Returns those sent later.
@@ -69,18 +75,12 @@ redis.call('EXPIRE', KEYS[1], ARGV[3])
 return redis.call('ZRANGEBYSCORE', KEYS[1], '(' .. ARGV[2], '+inf')
 """
 
-_SignOfLife = Advertise | Heartbeat
-_DECODER: Final = msgspec.json.Decoder(_SignOfLife)
-_VERIFIED_BYTES: Final = 4 << 20
+_MAC_BYTES: Final = 16
+_KEY_TAG: Final = 12
+"""So many characters tell an agent's keys apart."""
 
-_EVERY_REPLICA: Final = "*"
-"""Stands for the sender once an agent has named more replicas than are remembered."""
-
-_Times = defaultdict[str, dict[str, float]]
-"""When each replica of each provider was last heard."""
-
-REFRESH_SECONDS: Final = 300
-_INDEXED_SECONDS: Final = 3 * REFRESH_SECONDS
+REFRESH_SECONDS: Final = 900
+_INDEXED_SECONDS: Final = REFRESH_SECONDS + 300
 _NAMES_COMPARED: Final = 16
 _EVERYONE: Final = f"{KEY_PREFIX}:offering"
 _MOST_NAMES: Final = 1000
@@ -92,16 +92,28 @@ _KEY_BYTES: Final = 160
 
 
 class Heartbeats(msgspec.Struct, frozen=True):
-    """A provider's hash in Redis. For each replica R it has `heard:R` (when it was last heard)
-    and `indexed:R` (its `index_mark`). `frame` is the last signed message of any replica: there is
-    only one, as it can be megabytes long."""
+    """What a negotiation reads of a provider's hash in Redis."""
+
+    revision: int
+    """The latest revision of the provider's roster that any worker has seen."""
+    proof: bytes
+    """Of the last message of any replica."""
+
+
+class LastBeat(msgspec.Struct, frozen=True):
+    """What Redis had before a replica's heartbeat. 0 or empty is unknown."""
+
+    revision: int
+    heard: int
+    """Unix milliseconds."""
+    indexed: bytes
+    """The replica's `index_mark`."""
+
+
+class PresenceEntry(msgspec.Struct, frozen=True):
+    """The whole hash. For each replica R it has `heard:R`, `proof:R` and `indexed:R`."""
 
     fields: dict[bytes, bytes]
-
-    @property
-    def revision(self) -> int:
-        """The latest revision of the provider's roster that any worker has seen."""
-        return as_number(self.get("revision"))
 
     def heard(self, replica: str) -> int:
         """Unix milliseconds, or 0 if Redis does not know."""
@@ -112,16 +124,36 @@ class Heartbeats(msgspec.Struct, frozen=True):
 
 
 class Presence:
-    def __init__(self, redis: RedisStore, issuer: str, charge: Charge) -> None:
+    def __init__(self, redis: RedisStore, keyring: Keyring, charge: Charge) -> None:
         self._redis = redis
+        self._keyring = keyring
         self._charge = charge
-        self._issuer = issuer
-        self._verified: LRUCache[tuple[str, bytes], tuple[_SignOfLife, int]] = LRUCache(
-            _VERIFIED_BYTES, itemgetter(1)
-        )
+        self._sealer = keyring.identity
+        self._retired = keyring.identity, 0.0
+        """The sealer before, and until when its proofs count: a rotation hides no provider."""
+        self._gathering: asyncio.Event | None = None
 
     async def heartbeats(self, provider: str) -> Heartbeats:
-        return Heartbeats(await self._redis.call("HGETALL", _key(provider)))
+        revision, proof = await self._redis.call("HMGET", _key(provider), "revision", "proof")
+        return Heartbeats(as_number(revision), proof or b"")
+
+    async def entry(self, provider: str) -> PresenceEntry:
+        return PresenceEntry(await self._redis.call("HGETALL", _key(provider)))
+
+    async def beat(self, message: Heartbeat, sender: Member, now: int) -> LastBeat:
+        """Record it together with the others of the next moment."""
+        if (gathering := self._gathering) is None:
+            gathering = self._gathering = asyncio.Event()
+            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._release, gathering)
+        await gathering.wait()
+        arguments = message.replica, now, self.proof_of(message, sender, now)
+        reply = await self._redis.call("EVAL", _BEAT, 1, _key(sender.name), *arguments)
+        revision, heard, indexed = reply.split(b" ", 2)
+        return LastBeat(as_number(revision), as_number(heard), indexed)
+
+    def _release(self, gathering: asyncio.Event) -> None:
+        self._gathering = None
+        gathering.set()
 
     async def note(self, provider: str, revision: int, fields: dict[str, bytes | int]) -> None:
         pairs = [part for pair in fields.items() for part in pair]
@@ -135,44 +167,60 @@ class Presence:
         later = await self._redis.call("EVAL", _ORDER, 1, key, *arguments)
         return all(as_number(generation) < message.generation for generation in later)
 
+    def proof_of(self, message: Advertise | Heartbeat, sender: Member, now: int) -> bytes:
+        """A message that is repeated proves no more than that it was once sent."""
+        heard, sealer = min(now, message.sent + CLOCK_SKEW_SECONDS * 1000), self._current_sealer()
+        # An instance's replica leaves the roster when it is cut off.
+        tag = "" if sender.instance else sender.key_text[:_KEY_TAG]
+        claim = f"{sealer.public.thumbprint} {heard} {tag} {message.replica}".encode()
+        return _mac(sealer, sender.name, claim) + claim
+
     async def is_present(
-        self, provider: Member, roster: Roster, heartbeats: Heartbeats, now: int, registry: Registry
+        self, provider: Member, roster: Roster, heartbeats: Heartbeats, now: int
     ) -> bool:
-        for replica, advertisement in roster.replicas.items():
-            silent_since = now - advertisement.lifetime * 1000
-            if heartbeats.heard(replica) >= silent_since:
-                message = await self._signed_by(provider, heartbeats.get("frame"), registry)
-                if message and message.sent >= silent_since - CLOCK_SKEW_SECONDS * 1000:
-                    return True
-        return False
+        if self._proves(heartbeats.proof, provider, roster, now):
+            return True
+        # The replica that spoke last may have left, or have the shortest lifetime.
+        fields = [f"proof:{replica}" for replica in roster.replicas if replica not in roster.silent]
+        proofs = await self._redis.call("HMGET", _key(provider.name), *fields) if fields else ()
+        return any(self._proves(proof or b"", provider, roster, now) for proof in proofs)
 
-    async def _signed_by(
-        self, provider: Member, frame: bytes, registry: Registry
-    ) -> _SignOfLife | None:
-        if known := self._verified.get((provider.key_text, frame)):
-            message = known[0]
-        else:
-            try:
-                message = _DECODER.decode(body_of(frame))
-            except UNREADABLE:
-                return None
-            signer = await _signer_of(message, provider, registry)
-            if signer is None or signer.key_that_signed(frame) is None:
-                return None
-            with contextlib.suppress(ValueError):  # It is larger than the whole cache.
-                self._verified[provider.key_text, frame] = message, 512 + 2 * len(frame)
-        return message if (message.agent, message.broker) == (provider.name, self._issuer) else None
+    def _proves(self, proof: bytes, provider: Member, roster: Roster, now: int) -> bool:
+        mac, claim = proof[:_MAC_BYTES], proof[_MAC_BYTES:]
+        kid, *stated = claim.decode("latin-1").split(" ", 3)
+        sealer = self._sealer_named(kid)
+        if not (sealer and hmac.compare_digest(mac, _mac(sealer, provider.name, claim))):
+            return False
+        heard, tag, replica = stated
+        held = roster.replicas.get(replica)
+        if held is None or now - int(heard) > held.lifetime * 1000:
+            return False
+        return provider.key_text.startswith(tag) or any(
+            key.text.startswith(tag) and now < end * 1000 for key, end in provider.earlier_keys
+        )
+
+    def _current_sealer(self) -> PrivateKey:
+        if self._sealer.public.text != self._keyring.identity.public.text:
+            self._retired = self._sealer, time.monotonic() + PRESENCE_SECONDS
+            self._sealer = self._keyring.identity
+        return self._sealer
+
+    def _sealer_named(self, kid: str) -> PrivateKey | None:
+        if kid == self._current_sealer().public.thumbprint:
+            return self._sealer
+        retired, until = self._retired
+        is_retired = kid == retired.public.thumbprint and time.monotonic() < until
+        return retired if is_retired else self._keyring.by_kid(kid)
 
 
-async def _signer_of(message: _SignOfLife, provider: Member, registry: Registry) -> Member | None:
-    """The last frame stands for all the replicas, so it still counts once its sender has gone."""
-    if message.instance is None:
-        return provider
-    member = await registry.instance(provider.name, message.instance)
-    if not (member and member.instance) or member.only_provider:
-        return None
-    end = member.instance.ended_at or member.instance.expires_at
-    return member if message.sent / 1000 < end + CLOCK_SKEW_SECONDS else None
+def _mac(sealer: PrivateKey, provider: str, claim: bytes) -> bytes:
+    data = b"%s %s" % (provider.encode(), claim)
+    return hashlib.blake2b(data, key=_secret_of(sealer), digest_size=_MAC_BYTES).digest()
+
+
+@lru_cache(maxsize=4)
+def _secret_of(key: PrivateKey) -> bytes:
+    return key.derive_secret("presence")
 
 
 def replica_key(replica: str, instance: str | None) -> str:
@@ -182,82 +230,6 @@ def replica_key(replica: str, instance: str | None) -> str:
 
 def _key(name: str) -> str:
     return f"{KEY_PREFIX}:presence:{name}"
-
-
-class _Sender(msgspec.Struct):
-    replica: Replica = ""
-
-
-_SENDER: Final = msgspec.json.Decoder(_Sender)
-
-
-class HeartbeatMonitor:
-    """Tells which replicas are silent, from this worker's own subscription to all heartbeats.
-
-    It checks no signature: NATS lets an agent publish only under its own name, and a false
-    heartbeat can only keep that agent's offer narrow.
-    """
-
-    def __init__(self) -> None:
-        self._bus: Bus | None = None
-        self._listening_since = math.inf
-        self._recent: _Times = defaultdict(dict)
-        self._earlier: _Times = defaultdict(dict)
-        self._rotated_at = time.monotonic()
-
-    async def listen(self, bus: Bus) -> None:
-        for kind in ("advertise", "heartbeat"):
-            await bus.subscribe(wire.from_agent("*", kind), cb=self._note)
-        await bus.flush()
-        self._bus = bus
-        self.start_over()
-
-    def start_over(self) -> None:
-        """After a reconnection: any replica may have spoken meanwhile."""
-        self._listening_since = time.monotonic()
-
-    async def silent(self, provider: str, suspects: Replicas) -> Replicas:
-        """Those that sent nothing for their whole lifetime, while this worker was listening."""
-        now = time.monotonic()
-        if not (suspects and self._bus and self._bus.is_connected):
-            return {}
-        try:
-            # Each heartbeat that NATS sent before answering this has then been through `_note`.
-            await self._bus.flush()
-        except nats.errors.Error:
-            return {}
-        return {
-            replica: held
-            for replica, held in self.unheard(provider, suspects, now).items()
-            if now - self._listening_since > held.lifetime
-        }
-
-    def unheard(self, provider: str, replicas: Replicas, now: float) -> Replicas:
-        """Those not heard within their lifetime, if only because this worker was not listening."""
-        return {
-            replica: held
-            for replica, held in replicas.items()
-            if now - self._last_heard(provider, replica) > held.lifetime
-        }
-
-    def _last_heard(self, provider: str, replica: str) -> float:
-        known = (times.get(provider, {}) for times in (self._recent, self._earlier))
-        names = replica, _EVERY_REPLICA
-        return max(each.get(name, -math.inf) for each in known for name in names)
-
-    async def _note(self, message: Msg) -> None:
-        try:
-            replica = _SENDER.decode(body_of(message.data)).replica
-        except UNREADABLE:
-            return
-        now = time.monotonic()
-        if now - self._rotated_at > 2 * PRESENCE_SECONDS:
-            self._recent, self._earlier, self._rotated_at = defaultdict(dict), self._recent, now
-        if sender := wire.sender(message.subject):
-            agent, instance = split_address(sender[0])
-            heard, replica = self._recent[agent], replica_key(replica, instance)
-            has_room = replica in heard or len(heard) < 2 * MAX_REPLICAS
-            heard[replica if has_room else _EVERY_REPLICA] = now
 
 
 def index_mark(descriptor: str, policy: str, epoch: int, now: int) -> bytes:
