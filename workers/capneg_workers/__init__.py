@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from capneg_workers.store.balances import read_balances, resume_budgets
     from capneg_workers.store.budgets import Budgets
     from capneg_workers.store.capacity import FULL_AT, AuditCapacity, usable_part
+    from capneg_workers.store.claims import JobClaim
     from capneg_workers.store.confirmations import Confirmations, Waiting, as_confirmation
     from capneg_workers.store.documents import REWRITE_SECONDS
     from capneg_workers.store.grants import (
@@ -207,6 +208,7 @@ else:
             "capneg_workers.store.balances": ("read_balances", "resume_budgets"),
             "capneg_workers.store.budgets": ("Budgets",),
             "capneg_workers.store.capacity": ("AuditCapacity", "FULL_AT", "usable_part"),
+            "capneg_workers.store.claims": ("JobClaim",),
             "capneg_workers.store.confirmations": ("Confirmations", "Waiting", "as_confirmation"),
             "capneg_workers.store.documents": ("REWRITE_SECONDS",),
             "capneg_workers.store.grants": (
@@ -415,6 +417,7 @@ __all__ = [
     "Files",
     "Gaps",
     "History",
+    "JobClaim",
     "Ledger",
     "Listed",
     "Log",

@@ -46,7 +46,7 @@ from capneg_workers.store.registry import Member, Registry
 
 _FIELDS: Final = ("heard", "proof", "indexed")
 
-_Fields = dict[str, bytes | int]
+_Fields = dict[str, str | bytes | int]
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from capneg_schemas.wire import (
 )
 from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.keys import Keyring
-from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, as_number
+from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, Script, as_number
 from capneg_workers.store.registry import Member
 
 # Long after a replica has fallen silent, so that its successor can drop it from the roster at once.
@@ -54,14 +54,22 @@ end
 redis.call('EXPIRE', key, ARGV[1])
 """
 
+_READ: Final = Script(
+    """
+local held = redis.call('HMGET', KEYS[1], 'revision', 'proof')
+return (held[1] or '') .. ' ' .. (held[2] or '')
+""",
+    "no-writes",
+)
+
 # ARGV: the replica, the time, and the proof. Returns a `LastBeat`.
-_BEAT: Final = f"""
+_BEAT: Final = Script(f"""
 local key, heard = KEYS[1], 'heard:' .. ARGV[1]
 local was = redis.call('HMGET', key, 'revision', heard, 'indexed:' .. ARGV[1])
 redis.call('HSET', key, heard, ARGV[2], 'proof:' .. ARGV[1], ARGV[3], 'proof', ARGV[3])
 if not was[1] then redis.call('EXPIRE', key, {_KEPT_SECONDS}) end
 return (was[1] or '') .. ' ' .. (was[2] or '') .. ' ' .. (was[3] or '')
-"""
+""")
 _GATHER_SECONDS: Final = 0.02
 """A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent."""
 
@@ -134,8 +142,8 @@ class Presence:
         self._gathering: asyncio.Event | None = None
 
     async def heartbeats(self, provider: str) -> Heartbeats:
-        revision, proof = await self._redis.call("HMGET", _key(provider), "revision", "proof")
-        return Heartbeats(as_number(revision), proof or b"")
+        revision, proof = (await self._redis.run(_READ, (_key(provider),))).split(b" ", 1)
+        return Heartbeats(as_number(revision), proof)
 
     async def entry(self, provider: str) -> PresenceEntry:
         return PresenceEntry(await self._redis.call("HGETALL", _key(provider)))
@@ -146,8 +154,8 @@ class Presence:
             gathering = self._gathering = asyncio.Event()
             asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._release, gathering)
         await gathering.wait()
-        arguments = message.replica, now, self.proof_of(message, sender, now)
-        reply = await self._redis.call("EVAL", _BEAT, 1, _key(sender.name), *arguments)
+        arguments = message.replica, str(now), self.proof_of(message, sender, now)
+        reply = await self._redis.run(_BEAT, (_key(sender.name),), *arguments)
         revision, heard, indexed = reply.split(b" ", 2)
         return LastBeat(as_number(revision), as_number(heard), indexed)
 
@@ -155,7 +163,9 @@ class Presence:
         self._gathering = None
         gathering.set()
 
-    async def note(self, provider: str, revision: int, fields: dict[str, bytes | int]) -> None:
+    async def note(
+        self, provider: str, revision: int, fields: dict[str, str | bytes | int]
+    ) -> None:
         pairs = [part for pair in fields.items() for part in pair]
         await self._redis.call("EVAL", _WRITE, 1, _key(provider), _KEPT_SECONDS, revision, *pairs)
 
@@ -167,13 +177,13 @@ class Presence:
         later = await self._redis.call("EVAL", _ORDER, 1, key, *arguments)
         return all(as_number(generation) < message.generation for generation in later)
 
-    def proof_of(self, message: Advertise | Heartbeat, sender: Member, now: int) -> bytes:
+    def proof_of(self, message: Advertise | Heartbeat, sender: Member, now: int) -> str:
         """A message that is repeated proves no more than that it was once sent."""
         heard, sealer = min(now, message.sent + CLOCK_SKEW_SECONDS * 1000), self._current_sealer()
         # An instance's replica leaves the roster when it is cut off.
         tag = "" if sender.instance else sender.key_text[:_KEY_TAG]
-        claim = f"{sealer.public.thumbprint} {heard} {tag} {message.replica}".encode()
-        return _mac(sealer, sender.name, claim) + claim
+        claim = f"{sealer.public.thumbprint} {heard} {tag} {message.replica}"
+        return f"{_mac(sealer, sender.name, claim)} {claim}"
 
     async def is_present(
         self, provider: Member, roster: Roster, heartbeats: Heartbeats, now: int
@@ -186,8 +196,8 @@ class Presence:
         return any(self._proves(proof or b"", provider, roster, now) for proof in proofs)
 
     def _proves(self, proof: bytes, provider: Member, roster: Roster, now: int) -> bool:
-        mac, claim = proof[:_MAC_BYTES], proof[_MAC_BYTES:]
-        kid, *stated = claim.decode("latin-1").split(" ", 3)
+        mac, _, claim = proof.decode().partition(" ") if proof.isascii() else ("", "", "")
+        kid, *stated = claim.split(" ", 3)
         sealer = self._sealer_named(kid)
         if not (sealer and hmac.compare_digest(mac, _mac(sealer, provider.name, claim))):
             return False
@@ -213,9 +223,9 @@ class Presence:
         return retired if is_retired else self._keyring.by_kid(kid)
 
 
-def _mac(sealer: PrivateKey, provider: str, claim: bytes) -> bytes:
-    data = b"%s %s" % (provider.encode(), claim)
-    return hashlib.blake2b(data, key=_secret_of(sealer), digest_size=_MAC_BYTES).digest()
+def _mac(sealer: PrivateKey, provider: str, claim: str) -> str:
+    data = f"{provider} {claim}".encode()
+    return hashlib.blake2b(data, key=_secret_of(sealer), digest_size=_MAC_BYTES).hexdigest()
 
 
 @lru_cache(maxsize=4)
