@@ -7,6 +7,7 @@ import math
 import shutil
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -38,6 +39,7 @@ from capneg_workers import (
     STATUS,
     AuditCapacity,
     ByteRange,
+    JobClaim,
     Log,
     Store,
     open_store,
@@ -76,6 +78,7 @@ class Archiver:
         self._disks = [*disks, *filter(None, [storage.folder])]
         self._memory = ArchiveMemory(storage, credentials.issuer)
         self.mover = Mover(store, storage, credentials)
+        self._claims: dict[str, JobClaim] = {}
         self._error: str | None = None
         self._has_started = False
         self._missing: list[str] = []
@@ -130,9 +133,10 @@ class Archiver:
             await cleanup.expire_segments(store, mover, self._storage, log, self._now())
         for log in (each for each in logs if each.name != REVOCATIONS):
             await mover.free(log, self._now())
-            through = await self._due_through(log)
-            while through and await mover.archive(log, through, self._now()):
-                await mover.free(log, self._now())
+            if await self._due_through(log):
+                # Archivers share the logs by each passing over those that another is moving.
+                claim = self._claims.setdefault(log.name, JobClaim(store, f"archive.{log.name}"))
+                await claim.run(partial(self._move, log))
         if is_cleanup_due:
             self._missing = await cleanup.check_files(store, mover, self._storage, self._now())
             await cleanup.free_carried(store, mover, self._now())
@@ -140,6 +144,11 @@ class Archiver:
             await cleanup.free_revocations(store, mover, self._now())
             await self._report()
             self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+
+    async def _move(self, log: Log) -> None:
+        through = await self._due_through(log)
+        while through and await self.mover.archive(log, through, self._now()):
+            await self.mover.free(log, self._now())
 
     async def _try_round(self) -> None:
         before = self._error
