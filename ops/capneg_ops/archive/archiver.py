@@ -52,6 +52,7 @@ _AGE_SECONDS: Final = 86400
 """Once its oldest entry is twice this old, all that are this old are moved."""
 _MOST_DOCUMENT_BYTES: Final = 256 << 20
 """Past this, decisions are moved sooner, as they keep their documents in JetStream."""
+_URGENT_FILL: Final = 0.5
 
 _ROUND_SECONDS: Final = 0.5
 _REFUSED_SECONDS: Final = 10
@@ -131,12 +132,7 @@ class Archiver:
         # First, as it may be what makes room on the disk.
         for log in logs:
             await cleanup.expire_segments(store, mover, self._storage, log, self._now())
-        for log in (each for each in logs if each.name != REVOCATIONS):
-            await mover.free(log, self._now())
-            if await self._due_through(log):
-                # Archivers share the logs by each passing over those that another is moving.
-                claim = self._claims.setdefault(log.name, JobClaim(store, f"archive.{log.name}"))
-                await claim.run(partial(self._move, log))
+        await self._move_share([each for each in logs if each.name != REVOCATIONS])
         if is_cleanup_due:
             self._missing = await cleanup.check_files(store, mover, self._storage, self._now())
             await cleanup.free_carried(store, mover, self._now())
@@ -144,6 +140,22 @@ class Archiver:
             await cleanup.free_revocations(store, mover, self._now())
             await self._report()
             self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+
+    async def _move_share(self, logs: list[Log]) -> None:
+        """Archivers share the logs: each passes over those that another is moving."""
+        left, has_moved = [], False
+        for log in logs:
+            await self.mover.free(log, self._now())
+            if await self._due_through(log):
+                claim = JobClaim(self._store, f"archive.{log.name}")
+                if await self._claims.setdefault(log.name, claim).run(partial(self._move, log)):
+                    has_moved = True
+                else:
+                    left.append(log)
+        # The other may have died or be stuck, and a log that fills stops all granting.
+        for log in () if has_moved else left:
+            if (await AuditCapacity.of(self._store, log.name)).fill() > _URGENT_FILL:
+                await self._move(log)
 
     async def _move(self, log: Log) -> None:
         through = await self._due_through(log)

@@ -33,15 +33,15 @@ class JobClaim:
         self._seen = 0, 0.0
         """The last revision that was read, and since when: no two clocks are compared."""
 
-    async def run(self, job: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Do the job unless another process is doing it. It is cancelled if one takes over."""
+    async def run(self, job: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        """Do the job. False if another process is doing it, or takes over, which cancels it."""
         if not await self._take():
-            return
+            return False
         task = asyncio.create_task(job())
         try:
             while not (await asyncio.wait([task], timeout=RENEW_SECONDS))[0]:
                 if not await self._take():
-                    return
+                    return False
         finally:
             await end(task)
         with contextlib.suppress(Unavailable):
@@ -49,6 +49,7 @@ class JobClaim:
             if holder == self._me:
                 await self._store.swap(STATUS, self._key, _Holder(), revision)
         task.result()
+        return True
 
     async def _take(self) -> bool:
         """True if JetStream fails, too: the job may be what frees its disk."""
