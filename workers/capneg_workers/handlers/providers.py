@@ -150,18 +150,21 @@ class ProviderHandler:
             listing = await self.offers.listing(name, fresh=True)
         if listing is None or _standing(listing, replica) != mine:
             return _standing(listing, replica)
-        listing = await self.offers.note_heard(name, replica, listing)
         last = await self.presence.beat(message, sender, now)
         # The note that lets a replica be dropped is never taken from the cache.
-        if last.revision > listing.revision or listing.roster.silent:
+        if last.revision > listing.revision or _has_silent_peer(listing.roster):
             listing = await self.offers.listing(name, fresh=True)
         if listing is None or _standing(listing, replica) != mine:
             return _standing(listing, replica)
-        was_away = now - last.heard > listing.roster.replicas[replica].lifetime * 1000
+        replicas = listing.roster.replicas
+        was_away = len(replicas) > 1 and now - last.heard > replicas[replica].lifetime * 1000
+        if len(replicas) > 1:
+            # A lone replica leaves this to the monitor, as thousands may return at once.
+            listing = await self.offers.note_heard(name, replica, listing)
         listing = await self.offers.renew_standing(name, listing)
         is_indexed = last.indexed == await self._index_mark(message.digest, now)
         is_settled = is_indexed and last.revision >= listing.revision
-        if is_settled and not (was_away or listing.roster.silent):
+        if is_settled and not (was_away or _has_silent_peer(listing.roster)):
             return mine
         entry, fields = await self.presence.entry(name), _Fields()
         if was_away:
@@ -264,6 +267,10 @@ def _covers(new: Descriptor, old: Descriptor) -> bool:
         return False
     # A meeting adds these up.
     return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)
+
+
+def _has_silent_peer(roster: Roster) -> bool:
+    return bool(roster.silent) and len(roster.replicas) > 1
 
 
 def _silent(roster: Roster, entry: PresenceEntry) -> Replicas:

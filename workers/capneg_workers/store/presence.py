@@ -191,7 +191,7 @@ class Presence:
         if self._proves(heartbeats.proof, provider, roster, now):
             return True
         # The replica that spoke last may have left, or have the shortest lifetime.
-        fields = [f"proof:{replica}" for replica in roster.replicas if replica not in roster.silent]
+        fields = [f"proof:{replica}" for replica in roster.replicas]
         proofs = await self._redis.call("HMGET", _key(provider.name), *fields) if fields else ()
         return any(self._proves(proof or b"", provider, roster, now) for proof in proofs)
 
