@@ -139,11 +139,13 @@ class Advertiser:
     async def _send_heartbeats(self, advertisement: _Advertisement, upkeep: Upkeep) -> None:
         lifetime = presence_seconds(advertisement.descriptor.value)
         timeout = max(lifetime / 5, 0.5)
+        # Heartbeats are most of an idle broker's work. This leaves time to repeat one that is lost.
+        longest = min(0.45 * lifetime, 0.75 * lifetime - timeout)
         last_failure = None
         with upkeep.channel.notifications.watch() as wake:
             while True:
-                share = random.uniform(0, 0.1) if last_failure else random.uniform(0.2, 0.3)
-                await pause(lifetime * share, wake)
+                bounds = (0, 0.1 * lifetime) if last_failure else (0.85 * longest, longest)
+                await pause(random.uniform(*bounds), wake)
                 try:
                     self._check_running()
                     beat = partial(self._beat, await upkeep.connect(), advertisement)
