@@ -69,7 +69,7 @@ from capneg_workers.store.layout import CONFIG
 from capneg_workers.store.misses import MissStore
 from capneg_workers.store.offers import Approvals, Offers
 from capneg_workers.store.partitions import Partitioning
-from capneg_workers.store.presence import DiscoveryIndex, HeartbeatMonitor, Presence
+from capneg_workers.store.presence import DiscoveryIndex, Presence
 from capneg_workers.store.probes import Probes
 from capneg_workers.store.redis import KEY_PREFIX, RedisStore, open_redis
 from capneg_workers.store.registry import Registry
@@ -92,7 +92,10 @@ _CONNECTIONS: Final = (
     (
         "capneg-worker",
         wire.QUEUE,
-        ("negotiation", "provider", "background", "ownership", "authorization", "probes"),
+        (
+            *("negotiation", "provider", "heartbeat", "background"),
+            *("ownership", "authorization", "probes"),
+        ),
     ),
 )
 """Each one's name, queue group and lanes. A flood delays what is behind it on its connection."""
@@ -143,23 +146,19 @@ async def run_worker(settings: WorkerSettings, stop: asyncio.Event) -> None:
         )
         connect = partial(_connected, credentials.bus, metrics)
         buses = [await enter(connect(name)) for name, _, _ in _CONNECTIONS]
-        monitor = HeartbeatMonitor()
-        monitored = await enter(connect("capneg-worker-monitor", monitor.start_over))
-        await monitor.listen(monitored)
+        monitored = await enter(connect("capneg-worker-monitor"))
         clock = ClockMonitor(store)
         await clock.start()
         metrics.observe_clock(lambda: clock.skew)
 
-        intake, loops = assemble(
-            settings, keyring, buses, monitor, clock, store, redis, metrics, tracing
-        )
+        intake, loops = assemble(settings, keyring, buses, clock, store, redis, metrics, tracing)
         background = [
             *(asyncio.create_task(each.run()) for each in loops),
             asyncio.create_task(_refresh_keys_and_probe_redis(keyring, store, redis)),
             asyncio.create_task(_gauge_audit(store, metrics)),
             asyncio.create_task(redis.watch(credentials.redis_url)),
             asyncio.create_task(clock.run()),
-            asyncio.create_task(AbsenceMonitor(store, monitor).run()),
+            asyncio.create_task(AbsenceMonitor(store, monitored).run()),
             asyncio.create_task(store.breaker.run(store.ping)),
         ]
         stack.push_async_callback(end, *background)
@@ -182,7 +181,6 @@ def assemble(
     settings: WorkerSettings,
     keyring: Keyring,
     buses: Sequence[Bus],
-    monitor: HeartbeatMonitor,
     clock: ClockMonitor,
     store: Store,
     redis: RedisStore,
@@ -198,7 +196,7 @@ def assemble(
     quotas = Quotas(redis, registry, ledger, disk, metrics)
     audit = AuditWriter(store, keyring, quotas.charge)
     cache, grant_index = DecisionCache(redis, keyring, quotas.charge), GrantIndex(redis, ledger)
-    presence = Presence(redis, issuer, keyring, quotas.charge)
+    presence = Presence(redis, keyring, quotas.charge)
     index = DiscoveryIndex(redis, quotas.charge)
     handshake_store, breaker = HandshakeStore(redis, keyring, quotas.charge), ProviderBreaker(redis)
     confirmations = Confirmations(store, registry, quotas.charge)
@@ -246,7 +244,7 @@ def assemble(
         negotiations=negotiations,
         handshakes=handshakes,
         providers=ProviderHandler(
-            registry, documents, audit, offers, approvals, presence, monitor, index, breaker
+            registry, documents, audit, offers, approvals, presence, index, breaker
         ),
         discovery=DiscoveryHandler(
             limiter,
@@ -352,10 +350,8 @@ async def _gauge_audit(store: Store, metrics: Metrics) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _connected(
-    access: BusAccess, metrics: Metrics, name: str, on_return: Callable[[], None] = lambda: None
-) -> AsyncIterator[Bus]:
-    bus = Bus(lambda: metrics.count_bad_message("unreadable"), on_return)
+async def _connected(access: BusAccess, metrics: Metrics, name: str) -> AsyncIterator[Bus]:
+    bus = Bus(lambda: metrics.count_bad_message("unreadable"))
     await bus.open(access, name=name, inbox=PROBE_INBOX)
     try:
         yield bus

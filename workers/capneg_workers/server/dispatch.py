@@ -145,7 +145,7 @@ class Dispatcher:
             case wire.Answer() | wire.Approve() | wire.Refuse():
                 return await self.handshakes.take_provider_step(message)
             case wire.Advertise() | wire.Heartbeat() | wire.Withdraw():
-                return await self.providers.serve(message, incoming.frame)
+                return await self.providers.serve(message, sender)
             case _ if isinstance(message, wire.Find | wire.ProbeMessage):
                 return await self.discovery.serve(message, sender, incoming.frame)
             case wire.Follow():

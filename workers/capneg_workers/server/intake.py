@@ -35,7 +35,8 @@ from capneg_workers.telemetry.metrics import Metrics
 KINDS_BY_LANE: Final = {
     # A `bundle` is no message, but the client that gets `malformed` for one sends its parts.
     "negotiation": ("negotiate", "query", "bind", "decline", "find", "bundle"),
-    "provider": ("advertise", "heartbeat", "withdraw", "answer", "approve", "refuse"),
+    "provider": ("advertise", "withdraw", "answer", "approve", "refuse"),
+    "heartbeat": ("heartbeat",),
     "background": ("follow", "report", "give_up", "list_holders"),
     "probes": ("list_probed", "inspect", "record_probe", "report_miss"),
     "ownership": ("claim", "look_up", "count_tasks", "save_work", "list_work"),
@@ -59,6 +60,8 @@ _FLOOD_DEPTH: Final = 128
 """An agent with more messages than this in a lane's queue is flooding it."""
 _PASSES_BETWEEN_TURNS: Final = 16
 """For such an agent. Passes are short while the worker waits, so slow storage costs it nothing."""
+_HEARTBEAT_SLOTS: Final = 512
+"""They spend their time waiting for each other, to share a round trip to Redis."""
 
 _log = logging.getLogger("capneg.worker")
 
@@ -88,6 +91,7 @@ class Intake:
             "revocation": (_REVOCATION_QUEUE_BYTES, _REVOCATION_BYTES),
         }
         self._lanes = {name: Lane(self._serve, concurrency, *size) for name, size in sizes.items()}
+        self._lanes["heartbeat"] = Lane(self._serve, _HEARTBEAT_SLOTS, *sizes["heartbeat"])
 
     async def accept(self, message: Msg) -> None:
         """The callback of the worker's subscriptions. It does not wait for the handler."""

@@ -175,9 +175,7 @@ class ContextLoader:
                 member
                 and listing
                 and (
-                    await self.presence.is_present(
-                        member, listing.roster, heartbeats, now, self.registry
-                    )
+                    await self.presence.is_present(member, listing.roster, heartbeats, now)
                     or (standing := listing.roster.standing_at(now))
                 )
             ):

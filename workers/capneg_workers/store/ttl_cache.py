@@ -6,6 +6,7 @@ writes a change and waits that long knows that every worker reads the new value.
 """
 
 import asyncio
+import random
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine
@@ -21,11 +22,12 @@ from capneg_workers.store.streams import StreamReader
 TTL_SECONDS: Final = 0.8 * MAX_STALE_SECONDS
 """The rest is a margin for timers that fire early."""
 
-_REFRESH_AFTER: Final = 0.85
+_REFRESH_AFTER: Final = (0.75, 0.9)
+"""A share of the TTL. It varies, as values that were read together would all fall due together."""
 _MOST_KEYS: Final = 100_000
-_REREAD_SECONDS: Final = 60
+_REREAD_SECONDS: Final = 3600
 """A bucket's value is read again then in any case, as the bucket may have been restored."""
-_MOST_CHANGES: Final = 64
+_MOST_CHANGES: Final = 2048
 
 T = TypeVar("T")
 
@@ -82,7 +84,8 @@ class AsyncTTLCache(Generic[T]):
 
     def _start(self, key: str, now: float, ageing: _Entry[T] | None) -> _Entry[T]:
         reading = asyncio.create_task(self._read(key))
-        entry = _Entry(now + self._seconds, now + _REFRESH_AFTER * self._seconds, reading)
+        refresh_at = now + random.uniform(*_REFRESH_AFTER) * self._seconds
+        entry = _Entry(now + self._seconds, refresh_at, reading)
 
         def settle(read: asyncio.Task[T]) -> None:
             entry.value = None if read.cancelled() or read.exception() else read.result()

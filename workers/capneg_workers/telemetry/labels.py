@@ -24,7 +24,10 @@ FAILURES: Final = frozenset(
 )
 """Why a worker answers that it is unavailable."""
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
-LANES: Final = ("negotiation", "guard", "provider", "background", "ownership", "authorization")
+LANES: Final = (
+    *("negotiation", "guard", "provider", "heartbeat"),
+    *("background", "ownership", "authorization"),
+)
 """The lanes that shed load. The lane of revocations is not among them."""
 PURPOSES: Final = (
     *("grants", "refusals", "offers", "answers", "calls", "anonymous_calls", "lost_calls"),
