@@ -20,6 +20,7 @@ from capneg.engine import Rules
 from capneg_schemas.documents import MAX_BUDGETS, Descriptor, Endpoint, Policy
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.memo import Memo, exact_key
 from capneg_schemas.records import Advertisement, Approved, Roster, StandingOffer
 from capneg_workers.store.documents import read_document_bytes
 from capneg_workers.store.jetstream import Store
@@ -247,6 +248,7 @@ class Approvals:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._approved = BucketCache(store, APPROVALS, self._read)
+        self._unapproved: Memo[bytes, tuple[Approved, frozenset[str]]] = Memo(_CACHE_BYTES)
 
     async def of(self, offer: Descriptor, *, fresh: bool = False) -> Approved:
         """What is approved for the offer's provider: this offer's pins, if it is the first."""
@@ -261,7 +263,12 @@ class Approvals:
         if not rules.asks_for_approval:
             return rules
         approved = await self.of(offer, fresh=fresh)
-        return rules.withholding(engine.unapproved(offer, approved.trusted))
+        key = engine.fingerprint_of(offer)
+        if (known := self._unapproved.get(key)) is None or known[0] is not approved:
+            waiting = engine.unapproved(offer, approved.trusted)
+            size = 500 + 2 * len(exact_key((approved, waiting)))
+            known = self._unapproved.keep(key, (approved, waiting), size)
+        return rules.withholding(known[1])
 
     async def approve(self, provider: str, pins: dict[str, str], offer: Descriptor | None) -> None:
         """Each pin replaces the tool's earlier one, whose digests stay trusted while they are on
