@@ -56,7 +56,7 @@ class Appender:
         if not reply.data:
             raise NoStreamResponseError
         if (ack := _ACK.decode(reply.data)).error:
-            APIError.from_error(ack.error)  # type: ignore[no-untyped-call]
+            APIError.from_error(ack.error)
         return ack
 
     async def _acknowledge(self, reply: Msg) -> None:
