@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from capneg._client.lease import Lease, branch_off, next_grant, renew_soon, renew_with
     from capneg._client.marks import KEYWORDS, READ, TEXT, WRITE
     from capneg._client.negotiation import Grant, Proposal
-    from capneg._client.provider import Inquiry
+    from capneg._client.provider import Inquiry, heartbeat_timing
     from capneg._client.replica.functions import Function
     from capneg._client.retry import DEFAULT_TIMEOUT
     from capneg._client.signatures import (
@@ -117,7 +117,7 @@ else:
                 "renew_with",
             ],
             "capneg._client.negotiation": ["Grant", "Proposal"],
-            "capneg._client.provider": ["Inquiry"],
+            "capneg._client.provider": ["Inquiry", "heartbeat_timing"],
             "capneg._client.retry": ["DEFAULT_TIMEOUT"],
             "capneg._client.joining": ["InstanceKeys"],
             "capneg._client.sponsor": ["Sponsor", "renew_credentials", "show_presence"],
@@ -172,6 +172,7 @@ __all__ = [
     "default_of",
     "earliest_time",
     "fields_in",
+    "heartbeat_timing",
     "identified",
     "join",
     "judge",

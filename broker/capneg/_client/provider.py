@@ -76,6 +76,14 @@ class _Advertisement(NamedTuple):
     generation: int
 
 
+def heartbeat_timing(lifetime: float) -> tuple[float, tuple[float, float]]:
+    """A heartbeat's timeout, and the shortest and the longest pause between two."""
+    timeout = max(lifetime / 5, 0.5)
+    # Heartbeats are most of an idle broker's work. This leaves time to repeat one that is lost.
+    longest = min(0.45 * lifetime, 0.75 * lifetime - timeout)
+    return timeout, (0.85 * longest, longest)
+
+
 class Advertiser:
     """Keeps one descriptor advertised: sends heartbeats, and all of it if the broker lost it."""
 
@@ -138,13 +146,11 @@ class Advertiser:
 
     async def _send_heartbeats(self, advertisement: _Advertisement, upkeep: Upkeep) -> None:
         lifetime = presence_seconds(advertisement.descriptor.value)
-        timeout = max(lifetime / 5, 0.5)
-        # Heartbeats are most of an idle broker's work. This leaves time to repeat one that is lost.
-        longest = min(0.45 * lifetime, 0.75 * lifetime - timeout)
+        timeout, pauses = heartbeat_timing(lifetime)
         last_failure = None
         with upkeep.channel.notifications.watch() as wake:
             while True:
-                bounds = (0, 0.1 * lifetime) if last_failure else (0.85 * longest, longest)
+                bounds = (0, 0.1 * lifetime) if last_failure else pauses
                 await pause(random.uniform(*bounds), wake)
                 try:
                     self._check_running()

@@ -19,7 +19,7 @@ from msgspec import Raw
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from capneg._client import Channel
+from capneg._client import Channel, heartbeat_timing
 from capneg._clock import now_millis
 from capneg._readers import read_credentials
 from capneg._tasks import end
@@ -37,8 +37,6 @@ _FLOOD_DEADLINE_SECONDS: Final = 2
 """As long as the client waits for its first answer."""
 _READ_ONE_IN: Final = 50
 """Of a flood's replies. The generator shares its cores with what it measures."""
-_HEARTBEAT_SHARE: Final = 0.416
-"""Of the time for which a provider stays present: the mean of the client's pauses."""
 _MOST_UNANSWERED_HEARTBEATS: Final = 256
 
 
@@ -67,7 +65,7 @@ class Crowd:
         self._heartbeats: list[tuple[str, dict[str, Any]]] = []
         self._next_heartbeat = 0
         offer = convert(workload.descriptor("coder"), Descriptor, "descriptor")
-        self._interval = wire.presence_seconds(offer) * _HEARTBEAT_SHARE
+        self._interval = sum(heartbeat_timing(wire.presence_seconds(offer))[1]) / 2
 
     @classmethod
     async def start(cls, access: BusAccess, folder: Path, workload: Workload) -> Self:

@@ -234,8 +234,8 @@ class NegotiateHandler:
         if record.grant_id:
             self.grant_index.add(record, position)
             agents += record.address, record.provider
-            await self.notifier.notify("bell.holder", record.provider, about=record.address)
-        await self.notifier.notify("bell.decision", *agents)
+            await self.notifier.notify_soon("bell.holder", record.provider, about=record.address)
+        await self.notifier.notify_soon("bell.decision", *agents)
 
     async def _is_still_valid(
         self, record: DecisionRecord, context: RequestContext, is_repeat: bool

@@ -22,6 +22,7 @@ from capneg_workers.store.keys import Keyring
 from capneg_workers.telemetry.metrics import Metrics
 
 _REVOCATIONS_AT_ONCE: Final = 500
+_REPEAT_SECONDS: Final = 0.1
 
 
 def as_revoked(revocation: Revocation) -> Revoked:
@@ -35,8 +36,9 @@ class Notifier:
         self._buses = buses
         self._keyring = keyring
         self._metrics = metrics
-        self._just_sent: set[tuple[wire.Notification, str, str]] = set()
-        """The notifications of this pass of the event loop."""
+        self._recent: dict[tuple[wire.Notification, str, str], bool] = {}
+        """The notifications that have just gone, and whether each is due again."""
+        self._repeating: asyncio.Task[None] | None = None
 
     def frame(
         self, reply: Reply, to: Header | Message | None = None, mac_key: MacKey | None = None
@@ -62,17 +64,27 @@ class Notifier:
         await self.send(wire.to_agent(agent, topic), self.frame(news))
 
     async def notify(self, topic: wire.Notification, *agents: str, about: str = "") -> None:
-        """Tell agents or instances that there is something to ask for: a bell, in the protocol.
+        """Tell agents or instances that there is something to ask for: a bell, in the protocol."""
+        for agent in dict.fromkeys(agents):
+            await self.send(wire.to_agent(agent, topic), about.encode())
 
-        Equal ones in one pass of the event loop go once. All that they tell of was stored before
-        the pass began, so whoever asks after the first finds it.
-        """
-        for agent in agents:
-            if (topic, agent, about) not in self._just_sent:
-                if not self._just_sent:
-                    asyncio.get_running_loop().call_soon(self._just_sent.clear)
-                self._just_sent.add((topic, agent, about))
+    async def notify_soon(self, topic: wire.Notification, *agents: str, about: str = "") -> None:
+        """Like `notify`, for what every negotiation causes. The first goes at once, and all its
+        repeats of the next moment go as one."""
+        for agent in dict.fromkeys(agents):
+            is_repeat = self._recent[topic, agent, about] = (topic, agent, about) in self._recent
+            if not is_repeat:
+                self._repeating = self._repeating or asyncio.create_task(self._send_repeats())
                 await self.send(wire.to_agent(agent, topic), about.encode())
+
+    async def _send_repeats(self) -> None:
+        while self._recent:
+            await asyncio.sleep(_REPEAT_SECONDS)
+            due = [bell for bell, is_repeated in self._recent.items() if is_repeated]
+            self._recent = dict.fromkeys(due, False)
+            for topic, agent, about in due:
+                await self.notify(topic, agent, about=about)
+        self._repeating = None
 
     async def announce(self, revocations: Iterable[Revocation]) -> None:
         """Push the revocations to their providers' guards, and notify both parties."""

@@ -18,10 +18,8 @@ import math
 import time
 from collections import defaultdict
 from contextlib import aclosing
-from functools import partial
+from functools import lru_cache, partial
 from typing import Final, NamedTuple
-
-from cachetools import TTLCache
 
 from capneg._token_bucket import TokenBucket
 from capneg.engine import Party
@@ -100,6 +98,7 @@ _MOST_SEARCHED: Final = 64
 _log = logging.getLogger("capneg.worker")
 
 
+@lru_cache(maxsize=256)
 def allowance_of(purpose: Purpose, quota: int, disk: ArchiverStatus | None) -> Allowance:
     if purpose == "narrowing":
         return _NARROWING
@@ -135,7 +134,7 @@ class Quotas:
         self._metrics = metrics
         self._balances: dict[str, Balance] = {}
         self._usage: defaultdict[str, Usage] = defaultdict(Usage)
-        self._with_grant: TTLCache[str, bool] = TTLCache(math.inf, _GRACE_SECONDS, time.monotonic)
+        self._grant_seen_at: dict[str, float] = {}
         self._searches = AsyncTTLCache(self._find_grant, _LOOK_AGAIN_SECONDS)
         self._rules: tuple[str, list[Rule]] = "", []
         self._warnings = TokenBucket(1 / 10, 10)
@@ -163,7 +162,7 @@ class Quotas:
                 balance.refund(size, allowance, part)
 
         if is_for_grant:
-            self._with_grant[agent] = True
+            self._grant_seen_at[agent] = time.monotonic()
         elif purpose != "narrowing" and not await self._is_known_to_have_grant(agent):
             # The audit is searched only for an agent that needs more than this.
             small = allowance_without_grant(purpose)
@@ -221,13 +220,16 @@ class Quotas:
         hold = (await self._registry.holds()).on(agent, agent)
         return hold is not None and not hold.provider
 
+    def _had_grant(self, agent: str) -> bool:
+        return time.monotonic() - self._grant_seen_at.get(agent, -math.inf) < _GRACE_SECONDS
+
     async def _is_known_to_have_grant(self, agent: str) -> bool:
-        return agent in self._with_grant and not await self._is_suspended(agent)
+        return self._had_grant(agent) and not await self._is_suspended(agent)
 
     async def _has_grant(self, agent: str) -> bool:
         if await self._is_suspended(agent):
             return False
-        return agent in self._with_grant or await self._searches.get(agent)
+        return self._had_grant(agent) or await self._searches.get(agent)
 
     async def _find_grant(self, agent: str) -> bool:
         """A search that would be long is cut short in the agent's favour."""
@@ -235,7 +237,7 @@ class Quotas:
             async with asyncio.timeout(_SEARCH_SECONDS):
                 if not await self._may_have_grant(agent):
                     return False
-        self._with_grant[agent] = True
+        self._grant_seen_at[agent] = time.monotonic()
         return True
 
     async def _may_have_grant(self, agent: str) -> bool:
@@ -267,7 +269,8 @@ class Balance:
         self._unpaid = 0
         """The bytes that were spent here, and that Redis has not been told of."""
         self._parts = RecentUse()
-        self._turn = asyncio.Lock()
+        self._payment: asyncio.Event | None = None
+        """The one that is under way, whose end it tells."""
 
     async def spend(self, size: int, allowance: Allowance, part: str) -> float:
         """Returns 0, or else spends nothing and returns the seconds until it would have room.
@@ -276,24 +279,25 @@ class Balance:
         """
         rate, burst = allowance
         cost, whole = size / rate, burst / rate
-        async with self._turn:
-            now = time.monotonic()
-            spare = self._parts.of(part, now, whole) / rate
-            self._full_at = min(max(self._full_at, now), now + whole)
-            if (wait := self._full_at - now + cost + spare - whole) > 1e-6:
+        while self._payment:
+            await self._payment.wait()
+        now = time.monotonic()
+        spare = self._parts.of(part, now, whole) / rate if part else 0
+        self._full_at = min(max(self._full_at, now), now + whole)
+        if (wait := self._full_at - now + cost + spare - whole) > 1e-6:
+            return wait
+        due = self._unpaid + size
+        if due > min(LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
+            if wait := await self._pay(min(due, burst) / rate, whole, spare):
+                # So the next refusals need no round trip, and emptying Redis undoes none.
+                self._full_at = now + whole + wait - cost - spare
                 return wait
-            due = self._unpaid + size
-            if due > min(LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
-                if wait := await self._pay(min(due, burst) / rate, whole, spare):
-                    # So the next refusals need no round trip, and emptying Redis undoes none.
-                    self._full_at = now + whole + wait - cost - spare
-                    return wait
-                self._unpaid -= due
-            self._unpaid += size
-            self._full_at += cost
-            if part:
-                self._parts.add(part, size, now, whole)
-            return 0
+            self._unpaid -= due
+        self._unpaid += size
+        self._full_at += cost
+        if part:
+            self._parts.add(part, size, now, whole)
+        return 0
 
     def refund(self, size: int, allowance: Allowance, part: str) -> None:
         rate, burst = allowance
@@ -302,8 +306,12 @@ class Balance:
         self._parts.add(part, -size, time.monotonic(), burst / rate)
 
     async def _pay(self, cost: float, whole: float, spare: float) -> float:
-        # Guards' reports go on without Redis.
-        with contextlib.suppress(Unavailable, TimeoutError):
+        payment = self._payment = asyncio.Event()
+        try:
             async with asyncio.timeout(REDIS_SECONDS):
                 return await spend_seconds(self._redis, self._key, cost, whole, spare)
-        return 0
+        except (Unavailable, TimeoutError):
+            return 0  # Guards' reports go on without Redis.
+        finally:
+            self._payment = None
+            payment.set()

@@ -78,9 +78,10 @@ class Usage:
         self._is_sharing = False
 
     def total(self, now: float) -> int:
-        oldest = now // _PERIOD_SECONDS - _PERIODS
-        periods = (*self._shared.items(), *self._unshared.items())
-        return sum(size for period, size in periods if period >= oldest)
+        oldest, total = now // _PERIOD_SECONDS - _PERIODS, 0
+        for period, size in (*self._shared.items(), *self._unshared.items()):
+            total += size if period >= oldest else 0
+        return total
 
     def add(self, part: Hashable, size: int, now: float) -> None:
         self._unshared[int(now // _PERIOD_SECONDS)] += size
@@ -90,8 +91,8 @@ class Usage:
         """The mean of the part and the total counts, so an agent's largest part stops well
         before its others. Neither counts for more than the disk holds: the archive may be on
         another."""
-        sizes = self.total(now), self._parts.of(part, now, LONGEST_LIFE)
-        held = sum(min(size, disk.total - disk.free) for size in sizes) / 2
+        used, own = disk.total - disk.free, self._parts.of(part, now, LONGEST_LIFE)
+        held = (min(self.total(now), used) + min(own, used)) / 2
         return held > max(_TIMES_THE_ROOM * room_of(disk), _ALWAYS_ALLOWED)
 
     async def share(self, redis: RedisStore, key: str) -> None:

@@ -3,11 +3,11 @@
 import time
 from typing import Any, Final
 
-from cachetools import TTLCache
 from msgspec import Raw
 
 from capneg_schemas.encoding import Canonical
 from capneg_schemas.errors import Unavailable
+from capneg_schemas.memo import Memo
 from capneg_schemas.records import DocumentKind, StoredDocument
 from capneg_workers.store.accounts import Account, Charge, archived_size
 from capneg_workers.store.capacity import CapacityCheck
@@ -17,7 +17,7 @@ from capneg_workers.store.layout import DOCUMENTS, document_key, stream_of
 REWRITE_SECONDS: Final = 600
 """No record names a document that was last written longer ago. The archiver relies on that."""
 
-_MOST_REMEMBERED: Final = 50_000
+_REMEMBERED_BYTES: Final = 10 << 20
 
 
 async def read_document_bytes(store: Store, digest: str) -> bytes | None:
@@ -31,10 +31,10 @@ class DocumentWriter:
         self._charge = charge
         self._capacity = CapacityCheck(store)
         # By the wall clock, like the archiver: the other one stops while the machine sleeps.
-        self._written: TTLCache[str, bool] = TTLCache(_MOST_REMEMBERED, REWRITE_SECONDS, time.time)
+        self._written: Memo[str, float] = Memo(_REMEMBERED_BYTES)
 
     def is_fresh(self, digest: str) -> bool:
-        return digest in self._written
+        return time.time() - self._written.get(digest, 0) < REWRITE_SECONDS
 
     def forget_all(self) -> None:
         self._written.clear()
@@ -61,4 +61,4 @@ class DocumentWriter:
     async def _put(self, digest: str, stored: StoredDocument) -> None:
         await self._capacity.check(stream_of(DOCUMENTS))
         await self._store.put(DOCUMENTS, document_key(digest), stored)
-        self._written[digest] = True
+        self._written.keep(digest, time.time(), 0)

@@ -37,6 +37,7 @@ from capneg_workers.store.accounts import Account, Charge
 from capneg_workers.store.keys import Keyring
 from capneg_workers.store.redis import KEY_PREFIX, Command, RedisStore, Script, as_number
 from capneg_workers.store.registry import Member
+from capneg_workers.store.ttl_cache import AsyncTTLCache
 
 # Long after a replica has fallen silent, so that its successor can drop it from the roster at once.
 _KEPT_SECONDS: Final = 86400
@@ -54,6 +55,8 @@ end
 redis.call('EXPIRE', key, ARGV[1])
 """
 
+_CACHED_SECONDS: Final = 0.02
+"""So a popular provider's key is read at a bounded rate. Whoever changes it waits this long."""
 _READ: Final = Script(
     """
 local held = redis.call('HMGET', KEYS[1], 'revision', 'proof')
@@ -143,8 +146,14 @@ class Presence:
         """The sealer before, and until when its proofs count: a rotation hides no provider."""
         self._gathering = asyncio.Event()
         self._gathered = 0
+        self._latest = AsyncTTLCache(self._read, _CACHED_SECONDS)
 
     async def heartbeats(self, provider: str) -> Heartbeats:
+        """It reflects every `note` that has returned, on any worker."""
+        self._redis.breaker.check()
+        return await self._latest.get(provider)
+
+    async def _read(self, provider: str) -> Heartbeats:
         revision, proof = (await self._redis.run(_READ, (_key(provider),))).split(b" ", 1)
         return Heartbeats(as_number(revision), proof)
 
@@ -174,6 +183,8 @@ class Presence:
     ) -> None:
         pairs = [part for pair in fields.items() for part in pair]
         await self._redis.call("EVAL", _WRITE, 1, _key(provider), _KEPT_SECONDS, revision, *pairs)
+        # The rest is a margin for timers that fire early.
+        await asyncio.sleep(1.25 * _CACHED_SECONDS)
 
     async def take_in_order(self, message: Advertise | Withdraw) -> bool:
         """Record the message. False if its replica has since sent that generation or a higher."""

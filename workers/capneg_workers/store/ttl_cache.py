@@ -123,18 +123,15 @@ class BucketCache(Generic[T]):
         self._invalidation = AsyncTTLCache(self._forget_changed)
         self._seen: int | None = None
         self._store = store
-        self._era = self._current_era()
+        self._era = store.epoch, store.bus.stats["reconnects"]
+        """A sequence may be used again in a new epoch, and by a NATS that had failed to write."""
 
     async def get(self, key: str, *, fresh: bool = False) -> T:
-        if self._era != (era := self._current_era()):
+        if self._era != (era := (self._store.epoch, self._store.bus.stats["reconnects"])):
             self._era = era
             self._values.forget_all()
         await self._invalidation.get("")
         return await self._values.get(key, fresh=fresh)
-
-    def _current_era(self) -> tuple[int, int]:
-        """A sequence may be used again in a new epoch, and by a NATS that had failed to write."""
-        return self._store.epoch, self._store.bus.stats["reconnects"]
 
     async def _forget_changed(self, _: str) -> int:
         seen, last = self._seen, await self._changes.last_sequence()

@@ -102,23 +102,24 @@ class JsonFormatter(logging.Formatter):
         body = {"message": record.getMessage(), **getattr(record, "facts", {})}
         if record.exc_info:
             body["exception"] = self.formatException(record.exc_info).splitlines()
-        facts = [*map(_encode, body.values())]
-        if sum(map(len, facts)) <= _LONGEST_LINE:
-            line = _line(head | dict(zip(body, map(self._whole, facts), strict=True)))
-            if len(line) <= _LONGEST_LINE:
+        documents = {name: bytes(value) for name, value in body.items() if type(value) is Raw}
+        others = _encode(body | dict.fromkeys(documents))
+        if len(others) + sum(map(len, documents.values())) <= _LONGEST_LINE:
+            facts = _ONE_LEVEL.decode(self._clean(others, _LONGEST_LINE, _LONGEST_LINE))
+            for name, document in documents.items():
+                facts[name] = self._cleaned.get(document) or self._clean_document(document)
+            if len(line := _line(head | facts)) <= _LONGEST_LINE:
                 return line
         for cut in _CUTS:
-            line = _line(head | {k: self._clean(v, *cut) for k, v in zip(body, facts, strict=True)})
+            line = _line(head | {k: self._clean(_encode(v), *cut) for k, v in body.items()})
             if len(line) <= _LONGEST_LINE:
                 break
         return line
 
-    def _whole(self, fact: bytes) -> Raw:
-        """Most facts are those of an earlier line."""
-        if (known := self._cleaned.get(fact)) is None:
-            known = self._clean(fact, _LONGEST_LINE, _LONGEST_LINE)
-            self._cleaned.keep(fact, known, 2 * len(fact))
-        return known
+    def _clean_document(self, document: bytes) -> Raw:
+        """Most are those of an earlier line."""
+        cleaned = self._clean(document, _LONGEST_LINE, _LONGEST_LINE)
+        return self._cleaned.keep(document, cleaned, 2 * len(document))
 
     def _clean(self, value: bytes | Raw, items: int, characters: int) -> Raw:
         """Redact and cut JSON. It descends only into what is too long or may hold a secret."""

@@ -1,8 +1,10 @@
 """Report how a negotiation ended: in the metrics, on its span and in the log."""
 
+import asyncio
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec import Raw, Struct, json
@@ -52,7 +54,9 @@ class Reporter:
         deciding = max(0, time.time() - attempt.arrived)
         exchanging = _seconds_before_arrival(message, attempt.arrived)
         if record.grant_id:
-            self.metrics.record_agreement(exchange=exchanging, decision=deciding)
+            asyncio.get_running_loop().call_soon(
+                partial(self.metrics.record_agreement, exchange=exchanging, decision=deciding)
+            )
         self._annotate_span(record)
         self._count_and_log(
             result,
@@ -100,7 +104,11 @@ class Reporter:
         facts = {"outcome": result.outcome, "reason": result.reason, **details}
         if trace_id := self.tracing.trace_id():
             facts["trace_id"] = trace_id
-        _log.info("negotiation", extra={"facts": facts})
+        if _log.isEnabledFor(logging.INFO):
+            # `info` would also search the stack for its caller, which no line shows.
+            line = _log.makeRecord(_log.name, logging.INFO, "", 0, "negotiation", (), None)
+            line.facts = facts
+            asyncio.get_running_loop().call_soon(partial(_log.handle, line))
 
 
 @per_object
