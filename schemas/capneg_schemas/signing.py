@@ -184,7 +184,7 @@ def jwks(*keys: PublicKey) -> dict[str, list[dict[str, str]]]:
 
 
 def _base64(data: bytes) -> bytes:
-    return binascii.b2a_base64(data, newline=False).translate(_TO_URL, b"=")
+    return binascii.b2a_base64(data, newline=False).rstrip(b"=").translate(_TO_URL)
 
 
 def _context(purpose: str) -> bytes:

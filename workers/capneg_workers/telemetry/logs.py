@@ -40,8 +40,8 @@ _SHAPES: Final = re.compile(
     rf"|(?i:(?:{'|'.join(_NAMES)}|private_key)=[^\s&]+)"
 )
 _HINTS: Final = (
-    *("eyj", "private key", "@", "bearer ", "dpop ", "basic "),
-    *(name + end for name in (*_NAMES, "private_key") for end in ("=", '":')),
+    *("eyj", "private key", "@", "=", "bearer ", "dpop ", "basic "),
+    *('password":', 'passwd":', 'secret":', 'token":', 'key":'),
 )
 """JSON in lower case has one of these if it has one of the shapes but a seed, or a secret key."""
 _SEED_HINT: Final = re.compile(r"S[OAU][A-Z2-7]{56}")
@@ -146,7 +146,8 @@ class JsonFormatter(logging.Formatter):
         return Raw(_encode(cleaned))
 
     def _may_hold_secret(self, text: str) -> bool:
-        return any(map(text.lower().__contains__, self._hints)) or bool(_SEED_HINT.search(text))
+        lowered = text.lower()
+        return bool([hint for hint in self._hints if hint in lowered] or _SEED_HINT.search(text))
 
     def _clean_text(self, text: str, characters: int) -> str:
         text = text[:_LONGEST_SEARCHED]
