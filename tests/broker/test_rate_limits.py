@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import secrets
 import time
 from collections import Counter
@@ -130,11 +129,12 @@ async def test_a_large_allowance_is_seldom_asked_for_and_still_holds(stack, monk
     sender, metrics = Member(secrets.token_hex(8), None, {}), Metrics(Resource({}))
 
     async def spend_all(limiter):
-        for spent in itertools.count():
-            try:
+        spent = 0
+        with contextlib.suppress(capneg.Unavailable):
+            while True:
                 await limiter.charge_sender(sender, 0)
-            except capneg.Unavailable:
-                return spent
+                spent += 1
+        return spent
 
     async with open_redis(stack.info["redis_url"]) as client:
         redis = RedisStore(client, Tracing(None))

@@ -20,7 +20,10 @@ BACKLOG = 4
 def stack(tmp_path_factory):
     env = {"CAPNEG_CONCURRENCY": "1", "CAPNEG_BACKLOG": str(BACKLOG)}
     folder = tmp_path_factory.mktemp("shedding")
-    with running_stack(folder, OPEN_POLICY, "--workers", "1", env=env) as running:
+    # So small a burst is never spent on credit: each negotiation writes to Redis.
+    exact = {"name": "exact", "rate_limit": {"per_second": 1000, "burst": 1000}}
+    policy = OPEN_POLICY | {"rules": [*OPEN_POLICY["rules"], exact]}
+    with running_stack(folder, policy, "--workers", "1", env=env) as running:
         yield running
 
 

@@ -2,6 +2,7 @@
 
 from capneg import engine
 from capneg_schemas.documents import Descriptor, Endpoint, Protocol, rank
+from capneg_schemas.encoding import canonical
 from capneg_workers.services.verdicts import narrowed
 from capneg_workers.store.offers import ResolvedOffer
 from tests.support.documents import needing, offering
@@ -38,7 +39,7 @@ def test_endpoints_are_not_compared_pair_by_pair():
         offer(endpoints=tuple(Counted(f"http://{n}.test") for n in range(start, start + COUNT)))
         for start in (0, COUNT - 1)
     )
-    left = narrowed(ResolvedOffer(None, standing), answer, None).descriptor
+    left = narrowed(ResolvedOffer(canonical(standing), standing), answer, None).descriptor
     assert [each.url for each in left.endpoints] == ["http://499.test"]
     assert len(compared) < 10 * COUNT
 

@@ -130,4 +130,4 @@ def test_only_the_values_that_may_hold_a_secret_are_searched(monkeypatch):
     ordinary = {"forbid": ["/project/secrets/**", "/tokens"], "url": "https://acme.example/**"}
     line = json.loads(formatted("", proposed={"a": ordinary, "b": {"api_key": [1], "n": 10**30}}))
     assert line["proposed"] == {"a": ordinary, "b": {"api_key": "[redacted]", "n": 10**30}}
-    assert sorted(searched) == ["a", "api_key", "b", "n"]
+    assert sorted(searched) == ["a", "api_key", "b", "message", "n", "proposed"]
