@@ -22,3 +22,13 @@ def test_an_equal_value_of_another_type_or_another_author_is_still_refused():
     for ttl, name in ((True, "a"), (1, "b")):
         with pytest.raises(capneg.InvalidInput):
             own_request({"agent": "a", "require": {"tools": ["x"]}, "ttl": ttl}, name)
+
+
+class Seconds(float):
+    pass
+
+
+def test_a_subclass_of_a_number_is_read_as_it_is():
+    for seconds in (60, 90):
+        request = {"require": {"tools": ["x"]}, "ttl": Seconds(seconds)}
+        assert own_request(request, "a") == own_document(request, Request, "a").json

@@ -1,20 +1,19 @@
 """Check what a program hands to its agent."""
 
-import marshal
+import pickle
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, Final, TypeVar
 
 from capneg_schemas.documents import Descriptor, Request, check_author, convert
 from capneg_schemas.encoding import Canonical, canonical
 from capneg_schemas.errors import InvalidInput
+from capneg_schemas.memo import Memo
 from capneg_schemas.wire import ID, MAX_REASON_LENGTH, MAX_TIMEOUT_SECONDS
 
 _Document = TypeVar("_Document", Descriptor, Request)
 
-_MOST_REQUESTS: Final = 256
-_LARGEST_REMEMBERED: Final = 16 << 10
+_REQUESTS: Final = Memo[tuple[str, bytes], bytes](2 << 20)
 
 
 def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> Canonical[_Document]:
@@ -29,18 +28,14 @@ def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> C
 def own_request(data: Mapping[str, Any], name: str) -> bytes:
     """The JSON of `own_document`, remembered, as most programs repeat a few requests."""
     try:
-        # Unlike JSON, it keeps types apart, and refuses their subclasses.
-        exact = marshal.dumps(data)  # type: ignore[arg-type]
-    except ValueError:
-        exact = b""
-    if 0 < len(exact) <= _LARGEST_REMEMBERED:
-        return _remembered_request(exact, name)
-    return own_document(data, Request, name).json
-
-
-@lru_cache(maxsize=_MOST_REQUESTS)
-def _remembered_request(exact: bytes, name: str) -> bytes:
-    return own_document(marshal.loads(exact), Request, name).json
+        # Unlike JSON, it keeps all types apart. It is only a key, and is never loaded.
+        key = name, pickle.dumps(data)
+    except Exception:  # noqa: BLE001 - a mapping of the program's own may raise anything
+        return own_document(data, Request, name).json
+    if (known := _REQUESTS.get(key)) is None:
+        known = own_document(data, Request, name).json
+        _REQUESTS.keep(key, known, len(key[1]) + len(known))
+    return known
 
 
 def check_timeout(timeout: float, field: str = "timeout") -> float:
