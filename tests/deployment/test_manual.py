@@ -18,6 +18,7 @@ def test_the_steps_for_servers_of_your_own_lead_to_a_grant(tmp_path):
     settings = example(PAGE, "jetstream {")
     if not KNOWS_SYNC_INTERVAL:
         settings = re.sub(r"sync_interval.*", "", settings)
+    controller, archiver, *rest = example(PAGE, "capneg controller").splitlines(keepends=True)
     page = (
         f"Save it as `keys/nats.conf`:\n\n```conf\n{settings}```\n\n"
         "Then:\n\n```sh\n"
@@ -25,9 +26,11 @@ def test_the_steps_for_servers_of_your_own_lead_to_a_grant(tmp_path):
         f"{example(PAGE, 'capneg setup')}"
         f"{NATS} --config keys/nats.conf --addr {HOST} --port 4222 &\n"
         f"redis-server --bind {HOST} --port 6379 --requirepass PASSWORD --save '' &\n"
-        f"{example(PAGE, 'capneg controller')}"
+        # The services may start in any order.
+        f"{archiver}ARCHIVER=$!\n{controller}{''.join(rest)}"
         "capneg advertise descriptor.yaml --dir keys &\n"
         "capneg request coder request.yaml --dir keys\n"
+        "kill -0 $ARCHIVER\n"
         "```\n"
     )
     for said, meant in {

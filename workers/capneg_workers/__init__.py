@@ -59,6 +59,7 @@ if TYPE_CHECKING:
         SYNC_SUBJECT,
         UP_SERVER_NAME,
         Store,
+        StreamMissing,
         open_store,
     )
     from capneg_workers.store.keys import KEYS
@@ -231,6 +232,7 @@ else:
                 "SYNC_SUBJECT",
                 "Store",
                 "UP_SERVER_NAME",
+                "StreamMissing",
                 "open_store",
             ),
             "capneg_workers.store.instances": ("instance_key", "instances_after", "read_instances"),
@@ -442,6 +444,7 @@ __all__ = [
     "SegmentIndex",
     "Store",
     "StreamEntry",
+    "StreamMissing",
     "StreamReader",
     "TermsReader",
     "Waiting",

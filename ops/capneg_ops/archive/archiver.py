@@ -14,6 +14,7 @@ from typing import Final
 import msgspec
 import nats.errors
 from nats.aio.msg import Msg
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from capneg._tasks import end
 from capneg._token_bucket import TokenBucket
@@ -42,6 +43,7 @@ from capneg_workers import (
     JobClaim,
     Log,
     Store,
+    StreamMissing,
     open_store,
     put_timed,
     stream_of,
@@ -262,7 +264,15 @@ async def run_archiver(
     health_port: int | None = None,
 ) -> None:
     storage = Storage(location)
-    async with open_store(credentials.store, "capneg-archiver") as store:
+    async with contextlib.AsyncExitStack() as stack:
+        async for attempt in AsyncRetrying(
+            retry=retry_if_exception_type(StreamMissing),
+            wait=wait_fixed(1),
+            before_sleep=lambda _: _log.warning("waiting for the controller to make the streams"),
+        ):
+            with attempt:
+                opening = open_store(credentials.store, "capneg-archiver")
+                store = await stack.enter_async_context(opening)
         archiver = Archiver(store, storage, credentials, disks)
         async with _probed(archiver, health_port) if health_port else contextlib.nullcontext():
             await archiver.run()

@@ -153,7 +153,8 @@ def deployment_credentials(arguments: Namespace, kind: type[C]) -> C:
     path = folder / f"{kind.__struct_config__.tag}.creds"
     if not path.exists():
         problem = (
-            f"has no {path.name}; `capneg up --dir {folder} --policy FILE` makes a stack there"
+            f"has no {path.name}; `capneg up --dir {folder} --policy FILE` makes a stack there, "
+            "so run that and wait until it is ready"
         )
         raise InvalidInput(problem, source=str(folder))
     return read_credentials(path, kind)

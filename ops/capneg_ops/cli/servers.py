@@ -94,8 +94,14 @@ def run_setup(arguments: Namespace) -> Exit:
         print(f"next: add the signing key {key} to the account, with JetStream on")
     else:
         print(f"next: include {folder.nats_accounts} in NATS's configuration, with JetStream on")
-    print(f"then: capneg worker --dir {shlex.quote(str(arguments.dir))} --policy FILE")
-    print(f"and: capneg controller --dir {shlex.quote(str(arguments.dir))}")
+    print("then run each service, with only its own file:")
+    for service, flags in (
+        ("controller", " --policy FILE"),
+        ("archiver", " --archive WHERE"),
+        ("worker", ""),
+    ):
+        credentials = shlex.quote(str(Path(arguments.dir, f"{service}.creds")))
+        print(f"  capneg {service} --creds {credentials}{flags}")
     return Exit.SUCCESS
 
 

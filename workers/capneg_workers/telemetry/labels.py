@@ -26,7 +26,7 @@ FAILURES: Final = frozenset(
 RETRY_CAUSES: Final = FAILURES | {"bad_reply", "bus_unavailable", "no_workers"}
 LANES: Final = (
     *("negotiation", "guard", "provider", "heartbeat"),
-    *("background", "ownership", "authorization"),
+    *("background", "probes", "ownership", "authorization"),
 )
 """The lanes that shed load. The lane of revocations is not among them."""
 PURPOSES: Final = (
