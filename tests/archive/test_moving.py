@@ -282,14 +282,14 @@ async def test_expired_grants_leave_the_carried_and_a_reader_misses_no_live_one(
         (log,), now = await mover.history.logs(), time.time()
         assert await mover.archive(log, 900, now)
         await mover.free(log, now)
-        await cleanup.free_carried(store, mover, now)
-        assert len(await mover.ledger.carried.extent()) == 300 + 480
+        await cleanup.free_carried(store, mover.ledger, 0, now)
+        assert len(await mover.ledger.carried(0).extent()) == 300 + 480
 
-        reading = mover.ledger.read_carried()
+        reading = mover.ledger.read_carried(0)
         seen = [await anext(reading) for _ in range(10)]
         with mock.patch("time.time", return_value=now + 7200):
-            await cleanup.free_carried(store, mover, now + 7200)
-        assert len(await mover.ledger.carried.extent()) == 300
+            await cleanup.free_carried(store, mover.ledger, 0, now + 7200)
+        assert len(await mover.ledger.carried(0).extent()) == 300
         seen += [entry async for entry in reading]
     assert {signed_part(entry).id for entry in seen} >= {grant.id for grant in lasting}
     assert len(output(stack, "revoke", "--agent", planner.name)["revoked"]) == 300

@@ -23,7 +23,7 @@ from capneg_ops.archive.mover import Mover
 from capneg_ops.archive.storage import Storage
 from capneg_ops.output import counted
 from capneg_schemas.credentials import ArchiverCredentials
-from capneg_schemas.encoding import UNREADABLE
+from capneg_schemas.encoding import UNREADABLE, Stored
 from capneg_schemas.errors import Error, Unavailable
 from capneg_schemas.records import ArchiverStatus
 from capneg_workers import (
@@ -58,10 +58,13 @@ _ROUND_SECONDS: Final = 0.5
 _REFUSED_SECONDS: Final = 10
 _RETRY_SECONDS: Final = 2
 _STATUS_SECONDS: Final = 5
-_CLEANUP_SECONDS: Final = 600
 _READS_AT_ONCE: Final = 16
 
 _log = logging.getLogger("capneg.archiver")
+
+
+class _Turn(Stored, frozen=True):
+    time: int
 
 
 class Archiver:
@@ -135,11 +138,12 @@ class Archiver:
         await self._move_share([each for each in logs if each.name != REVOCATIONS])
         if is_cleanup_due:
             self._missing = await cleanup.check_files(store, mover, self._storage, self._now())
-            await cleanup.free_carried(store, mover, self._now())
-            await cleanup.free_documents(store, mover)
+            await self._clear_share()
+            # It reads every carried grant, so the other archivers must go on moving meanwhile.
+            await self._claim("documents").run(partial(cleanup.free_documents, store, mover))
             await cleanup.free_revocations(store, mover, self._now())
             await self._report()
-            self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+            self._next_cleanup = time.monotonic() + cleanup.EVERY_SECONDS
 
     async def _move_share(self, logs: list[Log]) -> None:
         """Archivers share the logs: each passes over those that another is moving."""
@@ -147,8 +151,7 @@ class Archiver:
         for log in logs:
             await self.mover.free(log, self._now())
             if await self._due_through(log):
-                claim = JobClaim(self._store, f"archive.{log.name}")
-                if await self._claims.setdefault(log.name, claim).run(partial(self._move, log)):
+                if await self._claim(log.name).run(partial(self._move, log)):
                     has_moved = True
                 else:
                     left.append(log)
@@ -156,6 +159,26 @@ class Archiver:
         for log in () if has_moved else left:
             if (await AuditCapacity.of(self._store, log.name)).fill() > _URGENT_FILL:
                 await self._move(log)
+
+    async def _clear_share(self) -> None:
+        """Each partition's carried grants are cleared by the first archiver that finds them due."""
+        for log in await self.mover.history.logs():
+            if await self._take_turn(f"cleared.{log.name}"):
+                await cleanup.free_carried(
+                    self._store, self.mover.ledger, log.partition, self._now()
+                )
+
+    async def _take_turn(self, key: str) -> bool:
+        """False if an archiver has taken it lately. A turn only saves work, so a doubt gives it."""
+        now = int(self._now())
+        with contextlib.suppress(Error):
+            last, revision = await self._store.load(STATUS, key, _Turn)
+            is_due = last is None or abs(now - last.time) >= cleanup.EVERY_SECONDS
+            return is_due and await self._store.swap(STATUS, key, _Turn(now), revision)
+        return True
+
+    def _claim(self, job: str) -> JobClaim:
+        return self._claims.setdefault(job, JobClaim(self._store, f"archive.{job}"))
 
     async def _move(self, log: Log) -> None:
         through = await self._due_through(log)

@@ -24,6 +24,7 @@ from capneg_workers import (
     ROSTERS,
     SPANS,
     AuditCapacity,
+    Ledger,
     Listed,
     Log,
     Store,
@@ -33,6 +34,7 @@ from capneg_workers import (
     as_revocation,
     document_key,
     in_chunks,
+    in_partition,
     latest_values,
     may_be_honoured,
     names_a_grant,
@@ -40,17 +42,18 @@ from capneg_workers import (
 )
 
 MOST_IN_A_STREAM: Final = 128 << 20
+EVERY_SECONDS: Final = 600
 
 _HOUR: Final = 3600
 _WRITES_AT_ONCE: Final = 32
 
 
-async def free_carried(store: Store, mover: Mover, now: float) -> None:
-    """Purge the start of the carried grants, as far as most of it has expired.
+async def free_carried(store: Store, ledger: Ledger, partition: int, now: float) -> None:
+    """Purge the start of a partition's carried grants, as far as most of it has expired.
 
     The live ones among them are written again at the end first.
     """
-    stream, decoder, seen = mover.ledger.carried, mover.history.decoder, set()
+    stream, decoder, seen = ledger.carried(partition), ledger.decoder, set()
 
     def is_needed(entry: StreamEntry) -> bool:
         """Not a second copy, which an archiver that was cut short leaves."""
@@ -73,8 +76,8 @@ async def free_carried(store: Store, mover: Mover, now: float) -> None:
     seen.clear()
     async for chunk in in_chunks(stream.within(range(1, cut + 1)), _WRITES_AT_ONCE):
         await asyncio.gather(*map(write_again, filter(is_needed, chunk)))
-    await store.sync(GRANTS)
-    await purge_through(store, GRANTS, cut)
+    await store.sync(name := in_partition(GRANTS, partition))
+    await purge_through(store, name, cut)
 
 
 async def free_revocations(store: Store, mover: Mover, now: float) -> None:
@@ -124,7 +127,7 @@ async def free_documents(store: Store, mover: Mover) -> None:
     cut = await documents.last_before(min(times) - REWRITE_SECONDS - AGE_MARGIN)
     if cut < held.start:
         return
-    needed = sorted(await _still_needed(store, mover))
+    needed = sorted(await needed_documents(store, mover.ledger))
     for start in range(0, len(needed), _WRITES_AT_ONCE):
         names = needed[start : start + _WRITES_AT_ONCE]
         await asyncio.gather(*(_write_again(store, name, cut) for name in names))
@@ -132,15 +135,16 @@ async def free_documents(store: Store, mover: Mover) -> None:
     await purge_through(store, stream_of(DOCUMENTS), cut)
 
 
-async def _still_needed(store: Store, mover: Mover) -> set[str]:
+async def needed_documents(store: Store, ledger: Ledger) -> set[str]:
     needed: set[str] = set()
     for roster in (await latest_values(store, ROSTERS, Roster)).values():
         needed.update(roster.offered, roster.offered_before)
         needed.update(roster.standing.offered if roster.standing else ())
-    reader = mover.history.reader
-    async for entry in mover.ledger.read_carried():
-        if signed := reader.decoder.read(entry):
-            needed |= await reader.documents_of(signed)
+    reader = ledger.history.reader
+    for log in await ledger.history.logs():
+        async for entry in ledger.read_carried(log.partition):
+            if signed := reader.decoder.read(entry):
+                needed |= await reader.documents_of(signed)
     return needed
 
 

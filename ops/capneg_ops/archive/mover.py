@@ -30,7 +30,6 @@ from capneg_schemas.errors import Unavailable
 from capneg_schemas.signing import PrivateKey
 from capneg_workers import (
     DECISIONS,
-    GRANTS,
     REVOCATIONS,
     SEGMENT_SUBJECT,
     SEGMENTS,
@@ -106,8 +105,7 @@ class Mover:
             self._attempts[log.name] = (after, epoch), builder, files
         await self._write(files)
         if log.name.startswith(DECISIONS):
-            await self.ledger.carry(builder.entries, now)
-            await self._store.sync(GRANTS)
+            await self.ledger.carry(log.partition, builder.entries, now)
         await self._list(files)
         del self._attempts[log.name]
         if builder.document_bytes > _LENDS_FROM_BYTES:

@@ -1,8 +1,9 @@
 """Live grants and their revocations, found by their parties. JetStream's subjects are the index.
 
 Nothing here needs the archive. Before the archiver frees a live grant's record, it `carries` a copy
-to a stream of their own. So a reader that looks in the decisions first, and among the carried
-afterwards, misses none. Their subjects have no id, as NATS 2.9 tries a wildcard on every subject.
+to a second stream of its partition. So a reader that looks in the decisions first, and among the
+carried afterwards, misses none. Their subjects have no id, as NATS 2.9 tries a wildcard on every
+subject.
 """
 
 import asyncio
@@ -33,6 +34,7 @@ from capneg_workers.store.layout import (
     REVOCATION_SUBJECT,
     REVOCATIONS,
     SPANS,
+    in_partition,
 )
 from capneg_workers.store.logs import Log
 from capneg_workers.store.partitions import by_partition, place_of
@@ -51,8 +53,8 @@ def revocations_of(requester: str, provider: str, span: int | str = ANY, grant: 
     return f"{REVOCATION_SUBJECT}.{span}.{requester}.{provider}.{grant}"
 
 
-def _carried_of(requester: str, provider: str, kind: str) -> str:
-    return f"{GRANT_SUBJECT}.{kind}.{requester}.{provider}"
+def _carried_of(partition: int, requester: str, provider: str, kind: str) -> str:
+    return f"{in_partition(GRANT_SUBJECT, partition)}.{kind}.{requester}.{provider}"
 
 
 def as_it_was(carried: StreamEntry) -> StreamEntry:
@@ -107,11 +109,15 @@ class Ledger:
         self.decoder = self.history.decoder
         self.revocations = StreamReader(store, REVOCATIONS)
         self.notices = StreamReader(store, NOTICES)
-        self.carried = StreamReader(store, GRANTS)
+        self._carried: dict[int, StreamReader] = {}
         self._reader = RecordReader(lambda name, _: read_document_bytes(store, name), self.decoder)
         self._starts: TTLCache[tuple[StreamReader, int, int, int], int] = TTLCache(
             math.inf, _START_SECONDS
         )
+
+    def carried(self, partition: int) -> StreamReader:
+        reader = StreamReader(self._store, in_partition(GRANTS, partition))
+        return self._carried.setdefault(partition, reader)
 
     async def ends(self) -> list[int]:
         """The position of the newest decision, in each partition."""
@@ -204,29 +210,31 @@ class Ledger:
                     return record
         return None
 
-    async def carry(self, entries: Iterable[StreamEntry], at: float) -> None:
-        """Keep these records of the decisions at hand for as long as their grants may be live."""
+    async def carry(self, partition: int, entries: Iterable[StreamEntry], at: float) -> None:
+        """Keep these decisions at hand, and on disk, for as long as their grants may be live."""
         turns = asyncio.Semaphore(_WRITES_AT_ONCE)
 
         async def carry_one(entry: StreamEntry) -> None:
             signed = self.decoder.read(entry)
             if signed and may_be_honoured(signed.expires_at, at):
                 kind = entry.subject.rsplit(".", 4)[1]
-                subject = _carried_of(signed.requester, signed.provider, kind)
+                subject = _carried_of(partition, signed.requester, signed.provider, kind)
                 data = b"%d %s" % (entry.sequence, entry.data)
                 async with turns:
                     await self._store.append(subject, data, signed.id)
 
         await asyncio.gather(*map(carry_one, entries))
+        await self._store.sync(in_partition(GRANTS, partition))
 
     async def read_carried(
-        self, requester: str = ANY, provider: str = ANY, kind: str = ANY
+        self, partition: int, requester: str = ANY, provider: str = ANY, kind: str = ANY
     ) -> AsyncGenerator[StreamEntry, None]:
         """The archiver writes a live one again at the end before it purges the stream's start. So
         after a purge the read goes on."""
-        subject, after, first = _carried_of(requester, provider, kind), 0, None
-        while first != (first := (await self.carried.extent()).start):
-            async with aclosing(self.carried.read(subject, after)) as entries:
+        stream, subject = self.carried(partition), _carried_of(partition, requester, provider, kind)
+        after, first = 0, None
+        while first != (first := (await stream.extent()).start):
+            async with aclosing(stream.read(subject, after)) as entries:
                 async for entry in entries:
                     yield as_it_was(entry)
                     after = entry.sequence
@@ -312,23 +320,21 @@ class Ledger:
     async def _entries(
         self, wanted: tuple[str, str, str], after: dict[int, int], at: float
     ) -> AsyncGenerator[StreamEntry, None]:
-        moved = []
         for partition, log in enumerate(await self.history.logs()):
             floor = after.get(partition, 0)
             async with aclosing(self._in_stream(log, wanted, floor, at)) as entries:
                 async for entry in entries:
                     yield log.placed(entry)
-            moved.append(range(log.origin + floor + 1, (await log.in_stream()).start))
-        if any(moved):
-            async with aclosing(self.read_carried(*wanted)) as entries:
-                async for entry in entries:
-                    if any(entry.sequence in each for each in moved):
-                        yield entry
+            if moved := range(log.origin + floor + 1, (await log.in_stream()).start):
+                async with aclosing(self.read_carried(partition, *wanted)) as entries:
+                    async for entry in entries:
+                        if entry.sequence in moved:
+                            yield entry
 
     async def _in_stream(
         self, log: Log, wanted: tuple[str, str, str], after: int, at: float
     ) -> AsyncGenerator[StreamEntry, None]:
-        stream, (partition, _) = log.stream, place_of(log.origin)
+        stream, partition = log.stream, log.partition
         earliest = max(after, await self._start(stream, SPANS[-1], at))
         # Usually there is no such grant in any span, which one look-up shows.
         any_span = decisions_of(*wanted, partition=partition)

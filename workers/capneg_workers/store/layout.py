@@ -18,7 +18,7 @@ from capneg_schemas.wire import CLOCK_SKEW_SECONDS, MAX_TIMEOUT_SECONDS, OWNERSH
 DECISIONS: Final = "capneg-decisions"
 DECISION_SUBJECT: Final = "capneg-store.v1.decision"
 GRANTS: Final = "capneg-grants"
-"""The records of live grants that have left the decisions."""
+"""The records of live grants that have left the decisions. Each partition has its own."""
 GRANT_SUBJECT: Final = "capneg-store.v1.grant"
 REVOCATIONS: Final = "capneg-revocations"
 REVOCATION_SUBJECT: Final = "capneg-store.v1.revocation"
@@ -93,7 +93,7 @@ def remaking_key(log: str) -> str:
 
 
 def in_partition(name: str, partition: int) -> str:
-    """The name of the decisions' stream, or of their subject, in that partition."""
+    """The name of a stream or subject of the decisions, or of carried grants, in a partition."""
     return f"{name}-{partition}" if partition else name
 
 
@@ -102,6 +102,8 @@ def subjects_of(log: str) -> list[str]:
         return [f"{CALL_SUBJECT}.>"]
     if log == CONFIRMATIONS:
         return [f"{CONFIRMATION_SUBJECT}.>"]
+    if log.startswith(GRANTS):
+        return [f"{GRANT_SUBJECT}{log.removeprefix(GRANTS)}.>"]
     subject = DECISION_SUBJECT + log.removeprefix(DECISIONS)
     return [subject, f"{subject}.>"]
 
@@ -136,7 +138,7 @@ _STREAMS: Final = (
     _stream(DECISIONS, subjects_of(DECISIONS), LONGEST_LIFE + AGE_MARGIN, 4096, is_purged=True),
     _stream(CALLS, subjects_of(CALLS), LONGEST_LIFE, 768, is_purged=True),
     _stream(CONFIRMATIONS, subjects_of(CONFIRMATIONS), LONGEST_LIFE + AGE_MARGIN, is_purged=True),
-    _stream(GRANTS, [f"{GRANT_SUBJECT}.>"], LONGEST_LIFE + AGE_MARGIN, is_purged=True),
+    _stream(GRANTS, subjects_of(GRANTS), LONGEST_LIFE + AGE_MARGIN, is_purged=True),
     # A revocation must outlast its grant. Each grant has at most one.
     _stream(REVOCATIONS, [f"{REVOCATION_SUBJECT}.>"], LONGEST_LIFE + _DAY).evolve(
         deny_delete=False

@@ -34,6 +34,7 @@ class Log:
 
     def __init__(self, store: Store, archive: Archive, name: str, partition: int = 0) -> None:
         self.name = name
+        self.partition = partition
         self.origin = position_of(partition, 0)
         self.stream = StreamReader(store, name)
         self._store = store
