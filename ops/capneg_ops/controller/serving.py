@@ -5,11 +5,13 @@ from collections.abc import AsyncIterator
 
 from capneg._gateway import Listener
 from capneg._nats import Bus
+from capneg._tasks import depending_on
 from capneg_ops.admin.control import Control
 from capneg_ops.admin.operators import adopt_operator
 from capneg_ops.controller.cutoff import cutting_off
 from capneg_ops.controller.gateways import serving_gateways
 from capneg_ops.controller.join import serving_join
+from capneg_ops.controller.leaders import keep_leaders_spread
 from capneg_ops.controller.operators import serving_operators
 from capneg_schemas.credentials import ControllerCredentials
 from capneg_workers import open_store
@@ -34,4 +36,5 @@ async def serving_controller(
         await enter(serving_operators(control, bus))
         await enter(serving_gateways(control, bus))
         await enter(serving_join(control, listener))
+        await enter(depending_on(keep_leaders_spread(store)))
         yield store.bus, bus
