@@ -8,7 +8,7 @@ import pytest
 
 from capneg import Unavailable
 from capneg_ops.bench import load
-from capneg_ops.bench.clusters import Spread, project
+from capneg_ops.bench.clusters import Costs, Spread, project
 from capneg_ops.bench.harness import Measurement, Target
 from capneg_ops.bench.load import Round, Series, interleave, open_loop
 from capneg_ops.bench.memory import growth_row
@@ -66,11 +66,15 @@ def test_memory_is_flat_if_the_second_half_adds_little(sizes, flat):
 
 def test_the_projection_follows_from_the_costs():
     records, keys = Counter(a=40, b=40, c=48), Counter(hot=30, cold=20, colder=10)
-    rows = project(Spread(300, 80, 20, records, Counter(), Counter(), keys), 64, 320)
-    assert [row.value for row in rows] == pytest.approx([43, 12, 3, 46, 0.1125, 1, 0.5625])
-    assert [row.is_met for row in rows[4:]] == [True, False, True]
+    costs = Costs(64, 40, 1200, 200, moving=320, carrying=32, clearing=16, naming=50)
+    rows = project(Spread(300, 80, 20, records, Counter(), Counter(), keys), costs)
+    values = [row.value for row in rows]
+    assert values[:4] == [43, 26, 3, 55]
+    assert values[4:10] == pytest.approx([0.1125, 0.05625, 0.5625, 0.1125, 1, 4])
+    assert [row.is_met for row in rows[4:10]] == [True] * 4 + [False] * 2
+    assert values[10:] == [24_000, 24_000, 6000]
     assert all(row.name.startswith("projected ") for row in rows)
-    assert rows[5].name.endswith("the busiest key, hot")
+    assert rows[8].name.endswith("the busiest key, hot")
 
 
 @pytest.mark.parametrize(

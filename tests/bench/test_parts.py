@@ -26,7 +26,7 @@ LONG = pytest.mark.skipif(seeds(True, full=False), reason="it runs only in the f
         pytest.param("gateway", [0.5], marks=LONG),
         pytest.param("memory", [150, 1.05], marks=LONG),
         pytest.param("workers", [1.1] * 2, marks=LONG),
-        pytest.param("clusters", [1.2] * 6 + [None] * 4 + [0.7] * 3, marks=LONG),
+        pytest.param("clusters", [1.2] * 6 + [None] * 4 + [0.7] * 6 + [None] * 3, marks=LONG),
         pytest.param("startup", [2] * 3, marks=LONG),
         pytest.param("replay", [None] * 8, marks=LONG),
     ],

@@ -10,11 +10,13 @@ from capneg_ops.bench.requesters import Requesters, requesting
 from capneg_ops.bench.workload import Workload
 
 _POOLS: Final = (1, 2, 4)
+_WARMING: Final = 4
+"""For each worker after the first. Then each has seen about 98% of the requests."""
 
 
 async def measure(workload: Workload, quick: bool) -> list[Measurement]:
     """Each pool has its own stack, and as many agents for each worker, as a growing one would."""
-    rounds, seconds, agents = (1, 0.2, 2) if quick else (5, 1.5, IN_FLIGHT)
+    rounds, seconds, agents = (1, 0.2, 2) if quick else (4, 1.5, IN_FLIGHT)
     pools = {}
     async with contextlib.AsyncExitStack() as exits:
         for count in _POOLS:
@@ -25,7 +27,9 @@ async def measure(workload: Workload, quick: bool) -> list[Measurement]:
             await testbed.provide(workload.descriptor("coder"))
             client = await exits.enter_async_context(requesting(testbed, workload, count * agents))
             pools[count] = Series(testbed.pids, partial(client.call, Requesters.keep_busy, seconds))
-            await client.call(Requesters.keep_busy, seconds)
+            # Any worker may get a request, and its first sight of one is not the cached work.
+            for _ in range(_WARMING * (count - 1)):
+                await client.call(Requesters.turn_to, ["coder"])
         show_step("the pools in turn")
         await interleave(rounds, *pools.values())
     one = pools.pop(1)
