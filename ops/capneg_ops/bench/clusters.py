@@ -197,11 +197,12 @@ async def _spread(
 
 
 async def _sweep_costs(testbed: Testbed, store: Store, workload: Workload) -> tuple[float, float]:
-    """`live_seconds` and `sweeping`. The new policy lacks a rule that no grant needs."""
+    """`live_seconds` and `sweeping`. The new policy lets a provider have the projected rate."""
     ledger, meter = Ledger(store), CpuMeter(testbed.pids)
     lifetimes = [record.lifetime async for _, record in ledger.live_grants()]
     async with meter:
-        policy = convert({"rules": workload.policy["rules"][:-1]}, Policy, "policy")
+        rule = {"name": "popular", "provider_rate_limit": {"per_second": 2 * RATE}}
+        policy = convert({"rules": [*workload.policy["rules"], rule]}, Policy, "policy")
         await Registry(store).set_policy(policy)
         while True:
             await asyncio.sleep(0.5)
