@@ -67,12 +67,17 @@ def from_base64(text: str) -> bytes:
 class PublicKey:
     """Raises ValueError unless `text` is 32 bytes in base64url."""
 
+    __slots__ = ("_key", "text", "thumbprint")
+
     def __init__(self, text: str) -> None:
         self._key = bytes(nacl.signing.VerifyKey(from_base64(text)))
         self.text = text
-        self.jwk = {"crv": "Ed25519", "kty": "OKP", "x": text}
         self.thumbprint = to_base64(hashlib.sha256(encode(self.jwk)).digest())
         """As in RFC 7638. It is also the key's `kid`."""
+
+    @property
+    def jwk(self) -> dict[str, str]:
+        return {"crv": "Ed25519", "kty": "OKP", "x": self.text}
 
     def has_signed(self, purpose: Purpose, frame: bytes) -> bool:
         signature, _, body = frame.partition(b"\n")

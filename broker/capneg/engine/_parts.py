@@ -34,7 +34,7 @@ class _Part(Struct, frozen=True, array_like=True):
     """For each of the tier's budgets that it drew on, by its place."""
 
 
-_PARTS: Final[Memo[Hashable, _Part]] = Memo(16 << 20)
+_PARTS: Final[Memo[Hashable, _Part]] = Memo(12 << 20)
 _PERSONAL: Final = _Part(None, [], False, False)
 """In place of a part that each requester has its own of."""
 _SEEN: Final[Memo[int, bool]] = Memo(4 << 20)

@@ -18,7 +18,7 @@ from capneg_workers.store.records import ANY
 from capneg_workers.store.registry import Member
 from capneg_workers.telemetry.metrics import Metrics
 
-_CACHE_BYTES: Final = 16 << 20
+_CACHE_BYTES: Final = 4 << 20
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ from capneg_schemas import wire
 from capneg_schemas.encoding import UNREADABLE, decode_stored
 from capneg_schemas.errors import Error, InvalidInput
 from capneg_schemas.instances import split_address
-from capneg_schemas.records import Advertisement, Roster
+from capneg_schemas.memo import fingerprint
+from capneg_schemas.records import Roster
 from capneg_schemas.signing import body_of
 from capneg_workers.store.claims import RENEW_SECONDS, JobClaim
 from capneg_workers.store.jetstream import Store
@@ -44,14 +45,16 @@ _SENDER: Final = msgspec.json.Decoder(_Sender)
 
 
 class _Replica(msgspec.Struct, gc=False):
-    advertisement: Advertisement
+    advertisement: bytes
+    """Its fingerprint."""
+    lifetime: int
     is_noted: bool
     heard: float
     """The last time at which it spoke, or may have spoken unheard."""
 
     @property
     def silent_from(self) -> float:
-        return self.heard + self.advertisement.lifetime
+        return self.heard + self.lifetime
 
 
 class AbsenceMonitor:
@@ -104,7 +107,7 @@ class Listener:
             name = _SENDER.decode(body_of(message.data)).replica
         except UNREADABLE:
             return
-        provider, instance = split_address((wire.sender(message.subject) or ("",))[0])
+        provider, instance = split_address(message.subject.rsplit(".", 2)[1])
         if replica := self._replicas.get(provider, {}).get(replica_key(name, instance)):
             replica.heard = time.monotonic()
             if replica.is_noted:
@@ -156,7 +159,8 @@ class Listener:
             seen = {name: each.advertisement for name, each in known.items()}
             was_noted = {name for name, each in known.items() if each.is_noted}
             # A roster that has changed is reviewed when it has been read.
-            if (roster.replicas, set(roster.silent)) != (seen, was_noted):
+            listed = {name: fingerprint(each) for name, each in roster.replicas.items()}
+            if (listed, set(roster.silent)) != (seen, was_noted):
                 return roster
             return with_silent(roster, (n for n, each in known.items() if each.silent_from < now))
 
@@ -169,10 +173,10 @@ def _followed(roster: Roster, known: dict[str, _Replica]) -> dict[str, _Replica]
     """Silence counts from now for a replica that is new here, or whose note was taken back."""
     replicas = {}
     for name, advertisement in roster.replicas.items():
-        is_noted, old = name in roster.silent, known.get(name)
-        if old and old.advertisement == advertisement and (is_noted or not old.is_noted):
+        is_noted, old, mark = name in roster.silent, known.get(name), fingerprint(advertisement)
+        if old and old.advertisement == mark and (is_noted or not old.is_noted):
             heard = old.heard
         else:
             heard = -math.inf if is_noted else time.monotonic()
-        replicas[name] = _Replica(advertisement, is_noted, heard)
+        replicas[name] = _Replica(mark, advertisement.lifetime, is_noted, heard)
     return replicas

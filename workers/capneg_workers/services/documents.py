@@ -3,7 +3,6 @@
 import asyncio
 import re
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Final, TypeVar
@@ -22,7 +21,7 @@ _FREE_SECONDS: Final = 0.005
 _SHARE_OF_A_WORKER: Final = 0.25
 _BURST_SECONDS: Final = 10
 
-_CACHE_BYTES: Final = 12 << 20
+_CACHE_BYTES: Final = 8 << 20
 _LIGHT_BYTES: Final = 4096
 _BRACES: Final = re.compile(rb'\{[^"}]')
 
@@ -34,13 +33,12 @@ class CpuQuota:
     """Over time, one agent's documents and decisions get at most a quarter of a worker."""
 
     def __init__(self) -> None:
-        self._buckets: defaultdict[str, TokenBucket] = defaultdict(
-            lambda: TokenBucket(_SHARE_OF_A_WORKER, _BURST_SECONDS)
-        )
+        self._buckets: dict[str, TokenBucket] = {}
+        """Only of those that were ever charged, which few are."""
 
     def run(self, agent: str, work: Callable[[], T]) -> T:
         """Charge the agent for `work`. Raises Unavailable if it has used up its quota."""
-        if wait := self._buckets[agent].wait(0):
+        if (bucket := self._buckets.get(agent)) and (wait := bucket.wait(0)):
             message = f"{agent} makes more costly requests than a worker has time for"
             raise Unavailable(message, code="rate_limited", retry_after=wait)
         began = time.thread_time()
@@ -48,7 +46,8 @@ class CpuQuota:
             return work()
         finally:
             if (extra := time.thread_time() - began - _FREE_SECONDS) > 0:
-                self._buckets[agent].spend(extra)
+                full = TokenBucket(_SHARE_OF_A_WORKER, _BURST_SECONDS)
+                self._buckets.setdefault(agent, full).spend(extra)
 
     async def run_in_thread(self, agent: str, work: Callable[[], T]) -> T:
         return await asyncio.to_thread(self.run, agent, work)

@@ -43,7 +43,7 @@ _LOCAL_BURST_SECONDS: Final = 0.01
 
 _CREDITS_IN_WHAT_IS_LEFT: Final = 1024
 _MOST_CREDITS: Final = 50_000
-_MOST_MEMOISED: Final = 4096
+_MOST_MEMOISED: Final = 1024
 
 # ARGV, in microseconds: what is owed already, what this costs, a whole burst, and what must be
 # left over. It returns what is then left, or the wait as a negative number.

@@ -27,7 +27,8 @@ CLAIM_SECONDS: Final = 5
 _FORMAT: Final = 2
 _TTL_SECONDS: Final = (240, 300)
 _LARGEST_ENTRY: Final = 4 << 20
-_LOCAL_BYTES: Final = 4 << 20
+_LOCAL_BYTES: Final = 2 << 20
+"""Of JSON. A verdict takes about three times that."""
 _SECONDS_PAST_EXPIRY: Final = 120
 _INDEX_TIMEOUT_SECONDS: Final = 0.25
 

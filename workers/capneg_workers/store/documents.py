@@ -17,7 +17,7 @@ from capneg_workers.store.layout import DOCUMENTS, document_key, stream_of
 REWRITE_SECONDS: Final = 600
 """No record names a document that was last written longer ago. The archiver relies on that."""
 
-_REMEMBERED_BYTES: Final = 10 << 20
+_REMEMBERED_BYTES: Final = 4 << 20
 
 
 async def read_document_bytes(store: Store, digest: str) -> bytes | None:

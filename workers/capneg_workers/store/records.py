@@ -33,7 +33,8 @@ from capneg_workers.store.streams import EntryDecoder, StreamEntry, in_chunks
 
 ANY: Final = "*"
 
-_CACHE_BYTES: Final = 4 << 20
+_CACHE_BYTES: Final = 1 << 20
+"""Of JSON. A parsed document takes two to three times that."""
 _MOST_NAMED: Final = 20_000
 _AT_ONCE: Final = 32
 
