@@ -168,6 +168,28 @@ async def test_a_flood_gets_few_turns_in_any_pass_of_the_loop(sent, most_at_once
     assert sorted(served) == list(range(sent))
 
 
+async def test_a_backlog_gets_fewer_turns_only_while_another_agent_is_served():
+    serving, seen, release = set(), [], asyncio.Event()
+
+    async def serve(message, waited):
+        if message.agent == "bystander":
+            await release.wait()
+            return
+        serving.add(message.number)
+        for _ in range(12):
+            await asyncio.sleep(0)
+        seen.append(len(serving))
+        serving.remove(message.number)
+        if len(seen) == 50:
+            release.set()
+
+    lane = Lane(serve, slots=128, capacity=128, least_size=1)
+    for number, agent in enumerate(["bystander", *"a" * 128]):
+        lane.add(SimpleNamespace(agent=agent, frame=b"x", number=number))
+    await lane.finish()
+    assert (max(seen[16:50]) <= 5, max(seen[50:90]), len(seen)) == (True, 16, 128)
+
+
 @pytest.mark.parametrize(("slots", "cap"), [(1, 1), (8, 6), (32, 8), (128, 16), (1024, 128)])
 async def test_an_agents_cap_follows_the_lanes_size(slots, cap):
     async def serve(message, waited):

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Final
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
@@ -59,12 +59,11 @@ class ProviderHandler:
     presence: Presence
     discovery_index: DiscoveryIndex
     provider_breaker: ProviderBreaker
-    _turns: defaultdict[str, asyncio.Lock] = field(
-        default_factory=lambda: defaultdict(asyncio.Lock)
-    )
+    _turns: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     async def serve(self, message: PresenceMessage, sender: Member) -> Standing:
-        message = replace(message, replica=replica_key(message.replica, message.instance))
+        if message.instance:
+            message = replace(message, replica=replica_key(message.replica, message.instance))
         match message:
             case Heartbeat():
                 return await self._heartbeat(message, sender)
@@ -143,25 +142,25 @@ class ProviderHandler:
         return _standing(listing, message.replica)
 
     async def _heartbeat(self, message: Heartbeat, sender: Member) -> Standing:
-        name, replica, now = message.agent, message.replica, now_millis()
-        mine = Standing(message.generation, message.digest)
+        name, replica, now = sender.name, message.replica, now_millis()
         listing = await self.offers.listing(name)
-        if _standing(listing, replica) != mine:
+        if not (listing and _lists(listing, message)):
             listing = await self.offers.listing(name, fresh=True)
-        if listing is None or _standing(listing, replica) != mine:
-            return _standing(listing, replica)
+            if not (listing and _lists(listing, message)):
+                return _standing(listing, replica)
         last = await self.presence.beat(message, sender, now)
         # The note that lets a replica be dropped is never taken from the cache.
         if last.revision > listing.revision or _has_silent_peer(listing.roster):
             listing = await self.offers.listing(name, fresh=True)
-        if listing is None or _standing(listing, replica) != mine:
-            return _standing(listing, replica)
-        replicas = listing.roster.replicas
+            if not (listing and _lists(listing, message)):
+                return _standing(listing, replica)
+        mine, replicas = Standing(message.generation, message.digest), listing.roster.replicas
         was_away = len(replicas) > 1 and now - last.heard > replicas[replica].lifetime * 1000
         if len(replicas) > 1:
             # A lone replica leaves this to the monitor, as thousands may return at once.
             listing = await self.offers.note_heard(name, replica, listing)
-        listing = await self.offers.renew_standing(name, listing)
+        if replicas[replica].standing:
+            listing = await self.offers.renew_standing(name, listing)
         is_indexed = last.indexed == await self._index_mark(message.digest, now)
         is_settled = is_indexed and last.revision >= listing.revision
         if is_settled and not (was_away or _has_silent_peer(listing.roster)):
@@ -198,7 +197,7 @@ class ProviderHandler:
         """A provider pays for a descriptor that is new, and not again for each replica."""
         name = descriptor.value.agent
         is_listed = held is not None and descriptor.digest in held.roster.offered
-        async with self._turns[name]:
+        async with self._turns.setdefault(name, asyncio.Lock()):
             is_paid = is_listed and await self.offers.has_descriptor(descriptor.digest)
             payer = None if is_paid else Account(name, "offers")
             await self.audit.keep("descriptor", descriptor, payer)
@@ -290,6 +289,14 @@ def _without(replicas: Replicas, gone: Replicas) -> Replicas:
 
 def _forgotten(replicas: Iterable[str]) -> _Fields:
     return {f"{kind}:{replica}": b"" for replica in replicas for kind in _FIELDS}
+
+
+def _lists(listing: VersionedRoster, message: Heartbeat) -> bool:
+    held = listing.roster.replicas.get(message.replica)
+    return held is not None and (held.generation, held.digest) == (
+        message.generation,
+        message.digest,
+    )
 
 
 def _standing(listing: VersionedRoster | None, replica: str) -> Standing:

@@ -52,14 +52,11 @@ class IncomingMessage(msgspec.Struct):
     frame: bytes
     body: bytes
     headers: Mapping[str, str]
+    identity: tuple[str, bytes]
+    """The same for every copy of it: the sender, and enough of the signature or the MAC."""
     reply_key: MacKey | None = None
     """Without one, the reply is signed."""
     message: Message | None = None
-
-    @property
-    def identity(self) -> tuple[str, str | None, bytes]:
-        """The same for every copy of it: the sender, and enough of the signature or the MAC."""
-        return self.agent, self.instance, self.frame[:32]
 
 
 def header_of(body: bytes) -> Header:

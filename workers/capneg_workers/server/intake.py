@@ -60,6 +60,8 @@ _FLOOD_DEPTH: Final = 128
 """An agent with more messages than this in a lane's queue is flooding it."""
 _PASSES_BETWEEN_TURNS: Final = 16
 """For such an agent. Passes are short while the worker waits, so slow storage costs it nothing."""
+_PASSES_BESIDE_OTHERS: Final = 3
+"""For a shorter backlog, as at a flood's start, while an agent that has none is being served."""
 _HEARTBEAT_SLOTS: Final = 512
 """They spend their time waiting for each other, to share a round trip to Redis."""
 
@@ -103,16 +105,16 @@ class Intake:
         if given:
             # Cut short, as no queue counts their size.
             headers = {n: given[n][: MAX_TRACE_STATE + 1] for n in _HEADERS_READ if n in given}
-        agent, instance = split_address(address)
+        (agent, instance), identity = split_address(address), (address, frame[:32])
         incoming = IncomingMessage(
-            agent, instance, kind, message.reply, frame, body_of(frame), headers
+            agent, instance, kind, message.reply, frame, body_of(frame), headers, identity
         )
         if not self._replier.expect(incoming):
             return
-        if refusal := self._local_refusal(incoming):
+        lane = _LANE_OF[kind]
+        if lane == "negotiation" and (refusal := self._local_refusal(agent)):
             await self._shed(incoming, refusal)
             return
-        lane = _LANE_OF[kind]
         for refused in self._lanes[lane].add(incoming):
             self._metrics.count_shed(lane, "queue_full")
             await self._shed(refused, OVERLOADED)
@@ -131,15 +133,13 @@ class Intake:
         if waited and lane != "revocation" and waited > timeout_of(incoming.body):
             self._metrics.count_shed(lane, "deadline")
             await self._replier.reply(incoming, None)
-        elif waited and (refusal := self._local_refusal(incoming)):
+        elif waited and lane == "negotiation" and (refusal := self._local_refusal(incoming.agent)):
             await self._shed(incoming, refusal)
         else:
             await self._replier.reply(incoming, await self._dispatcher.dispatch(incoming, waited))
 
-    def _local_refusal(self, incoming: IncomingMessage) -> Failed | None:
-        if _LANE_OF[incoming.kind] != "negotiation":
-            return None
-        error = self._rate_limiter.local_refusal(incoming.agent)
+    def _local_refusal(self, agent: str) -> Failed | None:
+        error = self._rate_limiter.local_refusal(agent)
         return failure(error) if error else None
 
     async def _shed(self, incoming: IncomingMessage, refusal: Failed) -> None:
@@ -174,7 +174,7 @@ class Lane:
         self._running: set[asyncio.Task[None]] = set()
         self._held: dict[str, int] = {}
         self._resting: set[str] = set()
-        """The flooders that have just had a turn."""
+        """The agents with a backlog that have just had a turn."""
 
     def add(self, incoming: IncomingMessage) -> list[IncomingMessage]:
         """Returns the messages that are shed for lack of room, which may include this one."""
@@ -221,9 +221,16 @@ class Lane:
         while len(self._running) < self._slots and (turn := self._queue.take(self._may_start)):
             agent, (incoming, queued_at) = turn
             self._start(incoming, time.monotonic() - queued_at)
-            if self._queue.depth_of(agent) > _FLOOD_DEPTH:
+            if passes := self._passes_to_rest(agent):
                 self._resting.add(agent)
-                self._rest(agent, _PASSES_BETWEEN_TURNS)
+                self._rest(agent, passes)
+
+    def _passes_to_rest(self, agent: str) -> int:
+        depth_of = self._queue.depth_of
+        if (depth := depth_of(agent)) > _FLOOD_DEPTH:
+            return _PASSES_BETWEEN_TURNS
+        crowds_others = depth > self._slots_per_agent and not all(map(depth_of, self._held))
+        return _PASSES_BESIDE_OTHERS if crowds_others else 0
 
     def _rest(self, agent: str, passes: int) -> None:
         if passes:

@@ -42,7 +42,7 @@ def failure(error: InvalidInput | Denied | Unavailable) -> Failed:
 class Replier:
     def __init__(self, notifier: Notifier) -> None:
         self._notifier = notifier
-        self._unanswered: dict[tuple[str, str | None, bytes], set[str]] = {}
+        self._unanswered: dict[tuple[str, bytes], set[str]] = {}
         """The reply subjects of each message in hand, and of its copies."""
         self._signed_refusals = TokenBucket(_SIGNED_REFUSALS_PER_SECOND, _SIGNED_REFUSALS_BURST)
         self._notices: TTLCache[str, bytes] = TTLCache(math.inf, _NOTICE_SECONDS)

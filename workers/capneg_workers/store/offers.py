@@ -47,8 +47,8 @@ class ResolvedOffer(NamedTuple):
     endpoints_by_replica: tuple[tuple[Endpoint, ...], ...] = ()
 
     def size(self) -> int:
-        """In bytes, for caches."""
-        return 512 + len(self.stated.json)
+        """In bytes, for caches. Even a small one has the tables that the engine keeps in it."""
+        return 4096 + len(self.stated.json)
 
 
 class NoOffer(Exception):
@@ -98,9 +98,6 @@ class Offers:
     async def renew_standing(self, provider: str, listing: VersionedRoster) -> VersionedRoster:
         """For a heartbeat, as a provider that is killed cannot say when it left. Each write costs a
         sweep, so it waits until a tenth of the offer's time has passed."""
-
-        if not any(each.standing for each in listing.roster.replicas.values()):
-            return listing
 
         def renewed(roster: Roster) -> Roster:
             held, due = roster.standing, _left_by(roster.replicas)
@@ -192,7 +189,11 @@ class Offers:
     async def read_listing(self, provider: str) -> VersionedRoster | None:
         """Not cached, for a roster that is about to change."""
         roster, revision = await self._store.load(ROSTERS, provider, Roster)
-        return VersionedRoster(roster, revision) if roster else None
+        if roster is None:
+            return None
+        if roster.offered == (digests := _digests(roster.replicas)):
+            roster = replace(roster, offered=digests)  # The cache then holds each digest once.
+        return VersionedRoster(roster, revision)
 
 
 def with_silent(roster: Roster, replicas: Iterable[str]) -> Roster:

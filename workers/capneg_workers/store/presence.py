@@ -66,17 +66,18 @@ return (held[1] or '') .. ' ' .. (held[2] or '')
 )
 
 # ARGV: the replica, the time, and the proof. Returns a `LastBeat`.
-_BEAT: Final = Script(f"""
+_BEAT: Final = Script(
+    f"""
 local key, heard = KEYS[1], 'heard:' .. ARGV[1]
 local was = redis.call('HMGET', key, 'revision', heard, 'indexed:' .. ARGV[1])
 redis.call('HSET', key, heard, ARGV[2], 'proof:' .. ARGV[1], ARGV[3], 'proof', ARGV[3])
 if not was[1] then redis.call('EXPIRE', key, {_KEPT_SECONDS}) end
 return (was[1] or '') .. ' ' .. (was[2] or '') .. ' ' .. (was[3] or '')
-""")
-_GATHER_SECONDS: Final = 0.05
-"""A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent."""
-_MOST_GATHERED: Final = 64
-"""They are answered together, and negotiations wait meanwhile."""
+""",
+    # A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent. Those
+    # that share one are answered together, though, and negotiations wait meanwhile.
+    linger=0.025,
+)
 
 # As long as a worker would still accept a message that was sent earlier.
 _ORDER_SECONDS: Final = MAX_TIMEOUT_SECONDS + 3 * CLOCK_SKEW_SECONDS
@@ -144,8 +145,6 @@ class Presence:
         self._sealer = keyring.identity
         self._retired = keyring.identity, 0.0
         """The sealer before, and until when its proofs count: a rotation hides no provider."""
-        self._gathering = asyncio.Event()
-        self._gathered = 0
         self._latest = AsyncTTLCache(self._read, _CACHED_SECONDS)
 
     async def heartbeats(self, provider: str) -> Heartbeats:
@@ -162,21 +161,10 @@ class Presence:
 
     async def beat(self, message: Heartbeat, sender: Member, now: int) -> LastBeat:
         """Record it together with the others of the next moment."""
-        gathering, self._gathered = self._gathering, self._gathered + 1
-        if self._gathered == 1:
-            asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._release, gathering)
-        elif self._gathered == _MOST_GATHERED:
-            asyncio.get_running_loop().call_soon(self._release, gathering)
-        await gathering.wait()
         arguments = message.replica, str(now), self.proof_of(message, sender, now)
         reply = await self._redis.run(_BEAT, (_key(sender.name),), *arguments)
         revision, heard, indexed = reply.split(b" ", 2)
         return LastBeat(as_number(revision), as_number(heard), indexed)
-
-    def _release(self, gathering: asyncio.Event) -> None:
-        if gathering is self._gathering:
-            self._gathering, self._gathered = asyncio.Event(), 0
-            gathering.set()
 
     async def note(
         self, provider: str, revision: int, fields: dict[str, str | bytes | int]
