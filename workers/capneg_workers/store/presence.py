@@ -74,9 +74,8 @@ redis.call('HSET', key, heard, ARGV[2], 'proof:' .. ARGV[1], ARGV[3], 'proof', A
 if not was[1] then redis.call('EXPIRE', key, {_KEPT_SECONDS}) end
 return (was[1] or '') .. ' ' .. (was[2] or '') .. ' ' .. (was[3] or '')
 """,
-    # A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent. Those
-    # that share one are answered together, though, and negotiations wait meanwhile.
-    linger=0.025,
+    # A round trip to Redis costs more than all the rest of a heartbeat, and none is urgent.
+    linger=0.05,
 )
 
 # As long as a worker would still accept a message that was sent earlier.
