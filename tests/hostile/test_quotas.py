@@ -1,6 +1,7 @@
 """The arithmetic of the storage quota, and its key in a policy."""
 
 import secrets
+import tracemalloc
 from collections import Counter, defaultdict
 from typing import get_args
 
@@ -12,6 +13,7 @@ from capneg._client.call_log import CheckedCall, _FairQueue
 from capneg._readers import read_document
 from capneg_schemas.documents import Descriptor, Policy
 from capneg_schemas.encoding import encode
+from capneg_schemas.grant import LONGEST_LIFE
 from capneg_schemas.records import ArchiverStatus
 from capneg_workers.handlers.providers import _covers
 from capneg_workers.services.disk import reserve_of, room_of
@@ -115,6 +117,19 @@ def test_an_archive_that_is_elsewhere_is_not_held_to_this_disk():
     usage = Usage()
     usage.add("grants", 860 * GIB, 0)
     assert not usage.is_too_much("grants", disk(10 * GIB, 20 * GIB), 0)
+
+
+def test_a_light_users_count_is_small_and_lapses():
+    tracemalloc.start()
+    usages = [Usage() for _ in range(1000)]
+    for usage in usages:
+        usage.add(("offers", ""), 2000, 0)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 400 * len(usages)
+    assert usage.total(0) == 2000
+    usage.add(("offers", ""), 10, 2 * LONGEST_LIFE)
+    assert usage.total(2 * LONGEST_LIFE) == 10
 
 
 def test_invented_names_take_bounded_memory_and_hide_no_large_one():

@@ -15,6 +15,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import sys
 import time
 from collections import defaultdict
 from contextlib import aclosing
@@ -132,7 +133,10 @@ class Quotas:
         self._ledger = ledger
         self._disk = disk
         self._metrics = metrics
-        self._balances: dict[str, Balance] = {}
+        self._balances: defaultdict[str, defaultdict[str, Balance]] = defaultdict(
+            partial(defaultdict, Balance)
+        )
+        """By the allowance's name, then by agent."""
         self._usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._grant_seen_at: dict[str, float] = {}
         self._searches = AsyncTTLCache(self._find_grant, _LOOK_AGAIN_SECONDS)
@@ -142,6 +146,7 @@ class Quotas:
     async def charge(self, account: Account, size: int, archived: int = 0) -> Refund:
         """See `accounts.Charge`. Returns the refund, for a write that then stores nothing."""
         agent, purpose, is_for_grant, part = account
+        agent = sys.intern(agent)  # It is a key in up to a dozen tables.
         if purpose not in _IN_REDIS:
             await self._check_room(account)
             size += _ENTRY_BYTES
@@ -149,10 +154,8 @@ class Quotas:
         paid: list[tuple[Balance, Allowance]] = []
 
         async def wait_for(name: str, allowance: Allowance) -> float:
-            key = f"{KEY_PREFIX}:quota:{agent}:{name}"
-            if (balance := self._balances.get(key)) is None:
-                balance = self._balances[key] = Balance(self._redis, key)
-            if not (wait := await balance.spend(size, allowance, part)):
+            key, balance = f"{KEY_PREFIX}:quota:{agent}:{name}", self._balances[name][agent]
+            if not (wait := await balance.spend(self._redis, key, size, allowance, part)):
                 paid.append((balance, allowance))
             return wait
 
@@ -262,17 +265,19 @@ class Quotas:
 class Balance:
     """One allowance at one worker. Its debt is a time, so it carries over when the rate changes."""
 
-    def __init__(self, redis: RedisStore, key: str) -> None:
-        self._redis = redis
-        self._key = key
+    __slots__ = ("_full_at", "_parts", "_payment", "_unpaid")
+
+    def __init__(self) -> None:
         self._full_at = 0.0
         self._unpaid = 0
         """The bytes that were spent here, and that Redis has not been told of."""
-        self._parts = RecentUse()
+        self._parts: RecentUse | None = None
         self._payment: asyncio.Event | None = None
         """The one that is under way, whose end it tells."""
 
-    async def spend(self, size: int, allowance: Allowance, part: str) -> float:
+    async def spend(
+        self, redis: RedisStore, key: str, size: int, allowance: Allowance, part: str
+    ) -> float:
         """Returns 0, or else spends nothing and returns the seconds until it would have room.
 
         A part must leave as much as it has lately spent, so the largest is refused first.
@@ -282,13 +287,13 @@ class Balance:
         while self._payment:
             await self._payment.wait()
         now = time.monotonic()
-        spare = self._parts.of(part, now, whole) / rate if part else 0
+        spare = self._parts.of(part, now, whole) / rate if part and self._parts else 0
         self._full_at = min(max(self._full_at, now), now + whole)
         if (wait := self._full_at - now + cost + spare - whole) > 1e-6:
             return wait
         due = self._unpaid + size
         if due > min(LARGEST_CHUNK, burst // _CHUNKS_IN_A_BURST):
-            if wait := await self._pay(min(due, burst) / rate, whole, spare):
+            if wait := await self._pay(redis, key, min(due, burst) / rate, whole, spare):
                 # So the next refusals need no round trip, and emptying Redis undoes none.
                 self._full_at = now + whole + wait - cost - spare
                 return wait
@@ -296,6 +301,7 @@ class Balance:
         self._unpaid += size
         self._full_at += cost
         if part:
+            self._parts = self._parts or RecentUse()
             self._parts.add(part, size, now, whole)
         return 0
 
@@ -303,13 +309,16 @@ class Balance:
         rate, burst = allowance
         self._unpaid -= size
         self._full_at -= size / rate
-        self._parts.add(part, -size, time.monotonic(), burst / rate)
+        if part and self._parts:
+            self._parts.add(part, -size, time.monotonic(), burst / rate)
 
-    async def _pay(self, cost: float, whole: float, spare: float) -> float:
+    async def _pay(
+        self, redis: RedisStore, key: str, cost: float, whole: float, spare: float
+    ) -> float:
         payment = self._payment = asyncio.Event()
         try:
             async with asyncio.timeout(REDIS_SECONDS):
-                return await spend_seconds(self._redis, self._key, cost, whole, spare)
+                return await spend_seconds(redis, key, cost, whole, spare)
         except (Unavailable, TimeoutError):
             return 0  # Guards' reports go on without Redis.
         finally:

@@ -9,8 +9,7 @@ import asyncio
 import contextlib
 import heapq
 import math
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Final
 
 from capneg_schemas.errors import Unavailable
@@ -28,6 +27,8 @@ _ALWAYS_ALLOWED: Final = 4 << 20
 _PERIOD_SECONDS: Final = 5 * 86400
 _PERIODS: Final = LONGEST_LIFE // _PERIOD_SECONDS
 _MOST_PARTS: Final = 512
+_TOO_LITTLE_TO_DIVIDE: Final = _ALWAYS_ALLOWED // 128
+"""An agent's parts are counted from here on. Most providers never store this much."""
 
 # KEYS: a hash of bytes by period. ARGV: the current period and the bytes to add to it, then each
 # period and its bytes as this worker last read them, which restore a Redis that was emptied.
@@ -54,6 +55,8 @@ return kept
 class RecentUse:
     """Bytes by name, which fade in about `seconds`. It keeps only the largest names."""
 
+    __slots__ = ("_used",)
+
     def __init__(self) -> None:
         self._used: dict[Hashable, tuple[float, float]] = {}
 
@@ -71,21 +74,28 @@ class RecentUse:
 class Usage:
     """One agent's bytes in the archive, as one worker knows them. `now` is in Unix seconds."""
 
+    __slots__ = ("_is_sharing", "_parts", "_period", "_shared", "_unshared")
+
     def __init__(self) -> None:
-        self._shared: dict[int, int] = {}
-        self._unshared: Counter[int] = Counter()
+        self._shared: Sequence[tuple[int, int]] = ()
+        """Each period, and its bytes."""
+        self._unshared = self._period = 0
+        """Bytes, which all count for the period of the latest."""
         self._parts = RecentUse()
         self._is_sharing = False
 
     def total(self, now: float) -> int:
         oldest, total = now // _PERIOD_SECONDS - _PERIODS, 0
-        for period, size in (*self._shared.items(), *self._unshared.items()):
+        for period, size in (*self._shared, (self._period, self._unshared)):
             total += size if period >= oldest else 0
         return total
 
     def add(self, part: Hashable, size: int, now: float) -> None:
-        self._unshared[int(now // _PERIOD_SECONDS)] += size
-        self._parts.add(part, size, now, LONGEST_LIFE)
+        period = int(now // _PERIOD_SECONDS)
+        kept = self._unshared if self._period >= period - _PERIODS else 0
+        self._unshared, self._period = kept + size, period
+        if self._shared or self._unshared > _TOO_LITTLE_TO_DIVIDE or size < 0:
+            self._parts.add(part, size, now, LONGEST_LIFE)
 
     def is_too_much(self, part: Hashable, disk: ArchiverStatus, now: float) -> bool:
         """The mean of the part and the total counts, so an agent's largest part stops well
@@ -97,15 +107,15 @@ class Usage:
 
     async def share(self, redis: RedisStore, key: str) -> None:
         """Once a chunk has gathered, tell the other workers of it and learn of theirs."""
-        if self._is_sharing or self._unshared.total() < LARGEST_CHUNK:
+        if self._is_sharing or self._unshared < LARGEST_CHUNK:
             return
-        self._is_sharing, due = True, self._unshared.copy()
-        known = (number for pair in self._shared.items() for number in pair)
+        self._is_sharing, due = True, self._unshared
+        known = (number for pair in self._shared for number in pair)
         try:
             with contextlib.suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(REDIS_SECONDS):
-                    kept = await redis.call("EVAL", _ADD, 1, key, max(due), due.total(), *known)
-                self._shared = dict(kept)
-                self._unshared -= due
+                    kept = await redis.call("EVAL", _ADD, 1, key, self._period, due, *known)
+                self._shared = tuple(dict(kept).items())
+                self._unshared = max(0, self._unshared - due)
         finally:
             self._is_sharing = False

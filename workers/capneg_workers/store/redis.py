@@ -11,6 +11,7 @@ redis-py has no URL for several servers, so these two are capneg's own:
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import re
 from collections.abc import AsyncIterator
@@ -37,6 +38,8 @@ _TIMEOUT_SECONDS: Final = 1.5
 _CONNECTIONS: Final = 32
 # A cluster's client fails instead of waiting for a connection. The lanes bound how many it opens.
 _CONNECTIONS_TO_A_NODE: Final = 8192
+_MOST_LINGERING: Final = 64
+"""In one round trip. They are answered together, and all else waits meanwhile."""
 _FAILURES: Final = (OSError, RedisError, RedisClusterException)
 
 _URL: Final = re.compile(
@@ -79,10 +82,14 @@ return results
 class Script:
     """Lua that reads its own KEYS and ARGV, as any script does. ARGV keeps its JSON types.
 
-    One EVAL runs it for all its callers. Equal calls of one that only reads are run once.
+    One EVAL runs it for all its callers. Equal calls of one that only reads are run once. With
+    `linger`, a call waits up to so many seconds for others to share its round trip.
     """
 
-    def __init__(self, body: str, *flags: Literal["allow-oom", "no-writes"]) -> None:
+    def __init__(
+        self, body: str, *flags: Literal["allow-oom", "no-writes"], linger: float = 0
+    ) -> None:
+        self.linger = linger
         self.source = _FOR_EACH_CALL.format(flags=",".join(flags), body=body).encode()
         self.only_reads = "no-writes" in flags
 
@@ -134,6 +141,7 @@ class RedisStore:
         self.breaker = CircuitBreaker("Redis", "redis_unavailable", _is_outage)
         self.is_cluster = isinstance(client, RedisCluster)
         self._gathering: dict[object, _Batch] = {}
+        self._lingerers = itertools.count()
         self._sending: set[asyncio.Task[None]] = set()
 
     async def call(self, *command: str | bytes | float) -> Any:
@@ -160,7 +168,9 @@ class RedisStore:
         """Like `run`, for a caller that need not wait for the result, nor know of a failure."""
         self.breaker.check()
         result: asyncio.Future[Any] = asyncio.Future()
-        batch = self._batch(key_slot(keys[0].encode()) if self.is_cluster else None)
+        slot = key_slot(keys[0].encode()) if self.is_cluster else None
+        group = (slot, next(self._lingerers) // _MOST_LINGERING) if script.linger else slot
+        batch = self._batch(group, script.linger)
         batch.add_call(script, (keys, arguments), result)
         return result
 
@@ -200,15 +210,17 @@ class RedisStore:
         finally:
             await end(pinging)
 
-    def _batch(self, group: object) -> _Batch:
+    def _batch(self, group: object, linger: float = 0) -> _Batch:
         """A cluster has several groups, so that one node's failure fails only its own keys."""
         if (batch := self._gathering.get(group)) is None:
             batch = self._gathering[group] = _Batch()
-            self._sending.add(task := asyncio.create_task(self._send(group)))
+            self._sending.add(task := asyncio.create_task(self._send(group, linger)))
             task.add_done_callback(self._sending.discard)
         return batch
 
-    async def _send(self, group: object) -> None:
+    async def _send(self, group: object, linger: float) -> None:
+        if linger:
+            await asyncio.sleep(linger)
         batch = self._gathering.pop(group)
         commands = batch.commands()
         try:
