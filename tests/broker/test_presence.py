@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -239,3 +240,48 @@ async def test_replicas_with_nothing_in_common_are_no_provider(stack, planner, c
         await other.advertise(offering(coder, "read_file", options={"auth": "mtls"}))
         with pytest.raises(capneg.Unavailable, match="replicas that share no"):
             await planner.negotiate(coder.name, needing(planner), timeout=0.3)
+
+
+async def advertised(agent, replica, *tools, **more):
+    """Returns what makes its heartbeat."""
+    offer = offering(agent, *tools, **more)
+    held = await agent.send(
+        agent.message("advertise", replica=replica, generation=1, descriptor=offer)
+    )
+    return partial(agent.message, "heartbeat", replica=replica, generation=1, digest=held["digest"])
+
+
+async def until_noted(stack, name, *replicas):
+    async def is_noted():
+        return await silent_replicas(store, name) == replicas
+
+    async with stack.store() as store:
+        await until(is_noted)
+
+
+async def granted(planner, provider):
+    return (await planner.negotiate(provider.name, {"want": {"tools": "*"}})).decision.agreed.tools
+
+
+async def test_the_first_replica_back_from_an_outage_does_not_stand_alone(stack, planner):
+    async def after_an_outage(name):
+        async with wire_agent(stack.creds(name)) as coder:
+            await advertised(coder, "narrow", "a", ttl=3)
+            heartbeat = await advertised(coder, "wide", "a", "b", ttl=3)
+            await until_noted(stack, name, "narrow", "wide")
+            await asyncio.gather(*(coder.send(heartbeat()) for _ in range(3)))
+            return await granted(planner, coder)
+
+    names = await stack.enrol(*["coder"] * 6)
+    assert set(await asyncio.gather(*map(after_an_outage, names))) == {("a",)}
+
+
+async def test_redis_cannot_have_a_replica_dropped_that_has_just_returned(stack, planner):
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as coder:
+        heartbeat = await advertised(coder, "narrow", "a", ttl=2)
+        await until_noted(stack, name, "narrow")
+        await coder.send(heartbeat())
+        stack.redis().hset(entry(coder), "heard:narrow", 1)
+        await advertised(coder, "wide", "a", "b")
+        assert await granted(planner, coder) == ("a",)

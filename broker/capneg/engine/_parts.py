@@ -68,7 +68,8 @@ def remembered(tier: Tier, reads: Hashable, work: Callable[..., T], *arguments: 
     `reads` must stand for all that the work takes from the request and the arguments. It may hold
     texts, flags and what `exact_key` gives. The work may add findings, but not read earlier ones.
     """
-    key = work, tier.setting, reads
+    # As bytes, so that the memo keeps no request alive.
+    key = work, tier.setting, exact_key(reads)
     part = _PARTS.get(key)
     if part is _PERSONAL:
         part = _PARTS.get((key, tier.request.agent, tier.rules.requester))

@@ -51,6 +51,8 @@ async def under_a_flood(
             done = await work(seconds)
             flood.update(await crowd.call(Crowd.tally))
             await crowd.call(Crowd.pause)
+            if not quick and flood["sent_per_s"] < 0.9 * rate:
+                raise RuntimeError(f"the flood fell short of {rate:,.0f} a second: {flood}")
             return done
 
         series = partial(Series, testbed.pids)

@@ -89,15 +89,7 @@ class ProviderHandler:
         except NoRoom as refusal:
             if not await self._takes_away(offer, policy):
                 raise
-            try:
-                await self.audit.keep("descriptor", descriptor, Account(message.agent, "narrowing"))
-            except NoRoom:
-                # The roster then names a descriptor that is not stored. That offers nothing, so
-                # the sweep revokes all the provider's grants rather than leave one too broad.
-                ending = "as the narrower offer cannot be stored, all its grants are revoked"
-                no_room = NoRoom(
-                    f"{refusal}; {ending}", code=refusal.code, retry_after=refusal.retry_after
-                )
+            no_room = await self._keep_narrower(descriptor, refusal)
         await self._update_approvals(offer, policy)
         lifetime = presence_seconds(descriptor.value)
         mine = Advertisement(
@@ -115,11 +107,12 @@ class ProviderHandler:
             if not await self._takes_away(offer, policy):
                 raise
             is_late = True  # A replica that is listed is still replaced.
-        silent = _silent(before.roster, entry) if before else {}
+        if before:
+            await self.offers.note_heard(message.agent, message.replica, before)
 
-        def joined(replicas: Replicas) -> Replicas:
-            held = replicas.get(message.replica)
-            others = _without(replicas, silent)
+        def joined(roster: Roster) -> Replicas:
+            replicas, held = roster.replicas, roster.replicas.get(message.replica)
+            others = _without_silent(roster, entry, message.replica)
             is_behind = held is not None and held.generation >= mine.generation
             if is_behind or (is_late and not held):
                 return replicas
@@ -148,30 +141,25 @@ class ProviderHandler:
             listing = await self.offers.listing(name, fresh=True)
             if not (listing and _lists(listing, message)):
                 return _standing(listing, replica)
-        last = await self.presence.beat(message, sender, now)
-        # The note that lets a replica be dropped is never taken from the cache.
-        if last.revision > listing.revision or _has_silent_peer(listing.roster):
+        held = listing.roster.replicas[replica]
+        last = await self.presence.beat(message, sender, now, held.lifetime)
+        was_away = now - last.heard > held.lifetime * 1000
+        if was_away or last.revision > listing.revision or listing.roster.silent:
             listing = await self.offers.listing(name, fresh=True)
             if not (listing and _lists(listing, message)):
                 return _standing(listing, replica)
-        mine, replicas = Standing(message.generation, message.digest), listing.roster.replicas
-        was_away = len(replicas) > 1 and now - last.heard > replicas[replica].lifetime * 1000
-        if len(replicas) > 1:
-            # A lone replica leaves this to the monitor, as thousands may return at once.
+            # Before the reply, so that Redis is never all that keeps a live replica listed.
             listing = await self.offers.note_heard(name, replica, listing)
-        if replicas[replica].standing:
+        mine = Standing(message.generation, message.digest)
+        if held.standing:
             listing = await self.offers.renew_standing(name, listing)
         is_indexed = last.indexed == await self._index_mark(message.digest, now)
-        is_settled = is_indexed and last.revision >= listing.revision
-        if is_settled and not (was_away or _has_silent_peer(listing.roster)):
+        if is_indexed and last.revision >= listing.revision and not listing.roster.silent:
             return mine
-        entry, fields = await self.presence.entry(name), _Fields()
-        if was_away:
-            # The same outage may have hidden the other replicas, so restart their timers.
-            fields = {f"heard:{other}": now for other in listing.roster.replicas}
-        elif silent := _silent(listing.roster, entry):
-            listing = await self._drop(name, silent)
-        is_stored = await self._update_entry(name, replica, listing, entry, fields)
+        entry = await self.presence.entry(name)
+        if listing.roster.silent:
+            listing = await self.offers.edit(name, lambda old: _without_silent(old, entry, replica))
+        is_stored = await self._update_entry(name, replica, listing, entry, {})
         # The provider then advertises again, which stores the descriptor.
         return mine if is_stored else Standing(0, "")
 
@@ -180,7 +168,9 @@ class ProviderHandler:
         held = listing.roster.replicas.get(message.replica) if listing else None
         if held and (held.generation, held.digest) == (message.generation, message.digest):
             leaving = {message.replica: held}
-            listing = await self._drop(message.agent, leaving, is_leaving=True)
+            listing = await self.offers.edit(
+                message.agent, lambda old: _without(old.replicas, leaving), is_leaving=True
+            )
             await self.presence.note(message.agent, listing.revision, _forgotten(leaving))
         if message.standing and listing:
             listing = await self.offers.end_standing(message.agent)
@@ -202,6 +192,25 @@ class ProviderHandler:
             payer = None if is_paid else Account(name, "offers")
             await self.audit.keep("descriptor", descriptor, payer)
 
+    async def _keep_narrower(
+        self, descriptor: Canonical[Descriptor], refusal: NoRoom
+    ) -> NoRoom | None:
+        """Store it past the quota. Returns the error for the provider if even that has no room.
+
+        The roster then names a descriptor that is not stored. That offers nothing, so the sweep
+        revokes all the provider's grants rather than leave one too broad.
+        """
+        try:
+            await self.audit.keep(
+                "descriptor", descriptor, Account(descriptor.value.agent, "narrowing")
+            )
+        except NoRoom:
+            ending = "as the narrower offer cannot be stored, all its grants are revoked"
+            return NoRoom(
+                f"{refusal}; {ending}", code=refusal.code, retry_after=refusal.retry_after
+            )
+        return None
+
     async def _update_approvals(self, offer: Descriptor, policy: Canonical[Policy]) -> None:
         """Call it before the replica is listed, as that may bring back a digest which had left."""
         # A provider's first definitions are approved by this.
@@ -214,11 +223,6 @@ class ProviderHandler:
         """Whether it lacks anything of the offer that the provider's grants rest on."""
         old = await self.offers.latest(offer.agent, policy)
         return old is not None and not await asyncio.to_thread(_covers, offer, old)
-
-    async def _drop(
-        self, name: str, gone: Replicas, *, is_leaving: bool = False
-    ) -> VersionedRoster:
-        return await self.offers.edit(name, lambda old: _without(old, gone), is_leaving=is_leaving)
 
     async def _index_mark(self, descriptor: str, now: int) -> bytes:
         policy, epochs = await self.registry.policy(), await self.registry.epochs()
@@ -268,17 +272,14 @@ def _covers(new: Descriptor, old: Descriptor) -> bool:
     return whole == replace(common, endpoints=whole.endpoints, tool_digests=whole.tool_digests)
 
 
-def _has_silent_peer(roster: Roster) -> bool:
-    return bool(roster.silent) and len(roster.replicas) > 1
-
-
-def _silent(roster: Roster, entry: PresenceEntry) -> Replicas:
-    """Those that are noted as silent, unless Redis has heard of them since."""
-    now = now_millis()
+def _without_silent(roster: Roster, entry: PresenceEntry, speaker: str) -> Replicas:
+    """A replica is dropped if it is noted as silent, and Redis has not heard of it since. None is
+    while the speaker is noted too, as they may all have been cut off together."""
+    now, noted = now_millis(), () if speaker in roster.silent else roster.silent
     return {
         replica: held
         for replica, held in roster.replicas.items()
-        if replica in roster.silent and now - (entry.heard(replica) or now) > held.lifetime * 1000
+        if replica not in noted or now - (entry.heard(replica) or now) <= held.lifetime * 1000
     }
 
 

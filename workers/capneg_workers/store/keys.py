@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import logging
+import math
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -33,6 +34,8 @@ class Keyring:
         self._take(credentials)
         self.identity = next(iter(self._held.values()))
         """Signs replies. It is the oldest key in use, which every agent trusts."""
+        self._retired = self.identity, -math.inf
+        """The identity before, and when it was replaced."""
         self._in_use: tuple[BrokerKey, ...] = (BrokerKey(self.identity.public.text, 0),)
         self.public = [self.identity.public]
         self._usable = [self.identity]
@@ -51,7 +54,10 @@ class Keyring:
         self.public = [PublicKey(entry.key) for entry in stored.keys]
         held = (self._held.get(entry.key) for entry in stored.keys)
         self._usable = list(filter(None, held))
-        self.identity = next(iter(self._usable), self.identity)
+        identity = next(iter(self._usable), self.identity)
+        if identity.public.text != self.identity.public.text:
+            self._retired = self.identity, time.monotonic()
+        self.identity = identity
 
     def mac_keys_of(self, frame: bytes, agent: PublicKey) -> MacKeys | None:
         """Those that made the message's MAC, if they are of `agent` and a key that is in use."""
@@ -72,6 +78,14 @@ class Keyring:
             if key.thumbprint == kid:
                 return self._held.get(key.text)
         return None
+
+    def sealer_named(self, kid: str, grace: float) -> PrivateKey | None:
+        """A key in use, or the identity that was retired within so many seconds."""
+        if kid == self.identity.public.thumbprint:
+            return self.identity
+        retired, since = self._retired
+        is_in_grace = kid == retired.public.thumbprint and time.monotonic() < since + grace
+        return retired if is_in_grace else self.by_kid(kid)
 
     def seal(self, redis_key: str, data: bytes) -> bytes:
         """Prefix a MAC, so that a writer to Redis can neither forge the data nor change its key."""

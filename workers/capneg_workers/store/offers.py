@@ -79,7 +79,7 @@ class Offers:
         return any(each.instance == instance for each in replicas)
 
     async def edit(
-        self, provider: str, edit: Callable[[Replicas], Replicas], *, is_leaving: bool = False
+        self, provider: str, edit: Callable[[Roster], Replicas], *, is_leaving: bool = False
     ) -> VersionedRoster:
         """For a message of the provider's, so a change also renews its standing offer.
 
@@ -87,7 +87,7 @@ class Offers:
         """
 
         def edited(before: Roster) -> Roster:
-            replicas = edit(before.replicas)
+            replicas = edit(before)
             if replicas == before.replicas:
                 return before
             standing = _left_by(before.replicas if is_leaving else replicas)
@@ -115,10 +115,13 @@ class Offers:
     async def note_heard(
         self, provider: str, replica: str, listing: VersionedRoster
     ) -> VersionedRoster:
-        """Take back the note that the replica is silent, if there is one."""
+        """If the replica is noted as silent, take back every note: the same outage may have
+        hidden its peers, whose silence then counts anew."""
         if replica not in listing.roster.silent:
             return listing
-        return await self._edit(provider, lambda old: with_silent(old, {*old.silent} - {replica}))
+        return await self._edit(
+            provider, lambda old: with_silent(old, ()) if replica in old.silent else old
+        )
 
     async def end_standing(self, provider: str) -> VersionedRoster:
         def ended(roster: Roster) -> Roster:

@@ -65,11 +65,17 @@ return (held[1] or '') .. ' ' .. (held[2] or '')
     "no-writes",
 )
 
-# ARGV: the replica, the time, and the proof. Returns a `LastBeat`.
+# ARGV: the replica, the time, the proof, and the lifetime in milliseconds. Returns a `LastBeat`.
+# The outage that hid a replica may have hidden its peers, so its return restarts their timers.
 _BEAT: Final = Script(
     f"""
 local key, heard = KEYS[1], 'heard:' .. ARGV[1]
 local was = redis.call('HMGET', key, 'revision', heard, 'indexed:' .. ARGV[1])
+if (tonumber(was[2]) or 0) < ARGV[2] - ARGV[4] then
+    for _, field in ipairs(redis.call('HKEYS', key)) do
+        if field:find('^heard:') then redis.call('HSET', key, field, ARGV[2]) end
+    end
+end
 redis.call('HSET', key, heard, ARGV[2], 'proof:' .. ARGV[1], ARGV[3], 'proof', ARGV[3])
 if not was[1] then redis.call('EXPIRE', key, {_KEPT_SECONDS}) end
 return (was[1] or '') .. ' ' .. (was[2] or '') .. ' ' .. (was[3] or '')
@@ -141,9 +147,6 @@ class Presence:
         self._redis = redis
         self._keyring = keyring
         self._charge = charge
-        self._sealer = keyring.identity
-        self._retired = keyring.identity, 0.0
-        """The sealer before, and until when its proofs count: a rotation hides no provider."""
         self._latest = AsyncTTLCache(self._read, _CACHED_SECONDS)
 
     async def heartbeats(self, provider: str) -> Heartbeats:
@@ -158,9 +161,9 @@ class Presence:
     async def entry(self, provider: str) -> PresenceEntry:
         return PresenceEntry(await self._redis.call("HGETALL", _key(provider)))
 
-    async def beat(self, message: Heartbeat, sender: Member, now: int) -> LastBeat:
+    async def beat(self, message: Heartbeat, sender: Member, now: int, lifetime: int) -> LastBeat:
         """Record it together with the others of the next moment."""
-        arguments = message.replica, str(now), self.proof_of(message, sender, now)
+        arguments = message.replica, str(now), self.proof_of(message, sender, now), lifetime * 1000
         reply = await self._redis.run(_BEAT, (_key(sender.name),), *arguments)
         revision, heard, indexed = reply.split(b" ", 2)
         return LastBeat(as_number(revision), as_number(heard), indexed)
@@ -183,7 +186,7 @@ class Presence:
 
     def proof_of(self, message: Advertise | Heartbeat, sender: Member, now: int) -> str:
         """A message that is repeated proves no more than that it was once sent."""
-        heard, sealer = min(now, message.sent + CLOCK_SKEW_SECONDS * 1000), self._current_sealer()
+        heard, sealer = min(now, message.sent + CLOCK_SKEW_SECONDS * 1000), self._keyring.identity
         # An instance's replica leaves the roster when it is cut off.
         tag = "" if sender.instance else sender.key_text[:_KEY_TAG]
         claim = f"{sealer.public.thumbprint} {heard} {tag} {message.replica}"
@@ -202,7 +205,8 @@ class Presence:
     def _proves(self, proof: bytes, provider: Member, roster: Roster, now: int) -> bool:
         mac, _, claim = proof.decode().partition(" ") if proof.isascii() else ("", "", "")
         kid, *stated = claim.split(" ", 3)
-        sealer = self._sealer_named(kid)
+        # So that a rotation hides no provider, a key's proofs outlast it by one lifetime.
+        sealer = self._keyring.sealer_named(kid, PRESENCE_SECONDS)
         if not (sealer and hmac.compare_digest(mac, _mac(sealer, provider.name, claim))):
             return False
         heard, tag, replica = stated
@@ -212,19 +216,6 @@ class Presence:
         return provider.key_text.startswith(tag) or any(
             key.text.startswith(tag) and now < end * 1000 for key, end in provider.earlier_keys
         )
-
-    def _current_sealer(self) -> PrivateKey:
-        if self._sealer.public.text != self._keyring.identity.public.text:
-            self._retired = self._sealer, time.monotonic() + PRESENCE_SECONDS
-            self._sealer = self._keyring.identity
-        return self._sealer
-
-    def _sealer_named(self, kid: str) -> PrivateKey | None:
-        if kid == self._current_sealer().public.thumbprint:
-            return self._sealer
-        retired, until = self._retired
-        is_retired = kid == retired.public.thumbprint and time.monotonic() < until
-        return retired if is_retired else self._keyring.by_kid(kid)
 
 
 def _mac(sealer: PrivateKey, provider: str, claim: str) -> str:

@@ -86,7 +86,8 @@ class Registry:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._members = BucketCache(store, AGENTS, self._read_member)
-        self._instances = BucketCache(store, INSTANCES, self._read_instance)
+        # Instances come and go, so none is kept for long.
+        self._instances = BucketCache(store, INSTANCES, self._read_instance, seconds=60)
         self._policies = AsyncTTLCache(self._read_policy)
         self._holds = AsyncTTLCache(self._read_holds)
         self._epochs = AsyncTTLCache(self._read_epochs)

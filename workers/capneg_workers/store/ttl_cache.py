@@ -25,8 +25,6 @@ TTL_SECONDS: Final = 0.8 * MAX_STALE_SECONDS
 _REFRESH_AFTER: Final = (0.75, 0.9)
 """A share of the TTL. It varies, as values that were read together would all fall due together."""
 _MOST_KEYS: Final = 100_000
-_REREAD_SECONDS: Final = 3600
-"""A bucket's value is read again then in any case, as the bucket may have been restored."""
 _MOST_CHANGES: Final = 2048
 
 T = TypeVar("T")
@@ -116,10 +114,16 @@ class BucketCache(Generic[T]):
     """
 
     def __init__(
-        self, store: Store, bucket: str, read: Callable[[str], Coroutine[Any, Any, T]]
+        self,
+        store: Store,
+        bucket: str,
+        read: Callable[[str], Coroutine[Any, Any, T]],
+        seconds: float = 3600,
     ) -> None:
+        """After `seconds` a value is dropped in any case: it may be of no more use, or the bucket
+        may have been restored."""
         self._changes = StreamReader(store, stream_of(bucket))
-        self._values = AsyncTTLCache(read, _REREAD_SECONDS)
+        self._values = AsyncTTLCache(read, seconds)
         self._invalidation = AsyncTTLCache(self._forget_changed)
         self._seen: int | None = None
         self._store = store
