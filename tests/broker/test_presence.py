@@ -285,3 +285,13 @@ async def test_redis_cannot_have_a_replica_dropped_that_has_just_returned(stack,
         stack.redis().hset(entry(coder), "heard:narrow", 1)
         await advertised(coder, "wide", "a", "b")
         assert await granted(planner, coder) == ("a",)
+
+
+async def test_a_return_that_only_the_listener_hears_takes_back_every_note(stack):
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as coder:
+        await advertised(coder, "narrow", "a", ttl=3)
+        heartbeat = await advertised(coder, "wide", "a", "b", ttl=3)
+        await until_noted(stack, name, "narrow", "wide")
+        await coder.send(heartbeat(digest="no handler takes this for a sign of life"))
+        await until_noted(stack, name)

@@ -1,5 +1,7 @@
 """A request is checked only once, and no other is taken for it."""
 
+import json
+from collections import UserDict
 from types import MappingProxyType
 
 import pytest
@@ -32,3 +34,16 @@ def test_a_subclass_of_a_number_is_read_as_it_is():
     for seconds in (60, 90):
         request = {"require": {"tools": ["x"]}, "ttl": Seconds(seconds)}
         assert own_request(request, "a") == own_document(request, Request, "a").json
+
+
+TOOLS = []
+
+
+class View(UserDict):
+    def __getitem__(self, key):
+        return {"tools": TOOLS}
+
+
+def test_a_mapping_that_shows_outside_state_is_read_each_time():
+    for TOOLS[:] in (["read", "delete"], ["read"]):
+        assert json.loads(own_request(View(want=None), "a"))["want"]["tools"] == TOOLS

@@ -1,6 +1,6 @@
 """Check what a program hands to its agent."""
 
-import pickle
+import marshal
 import re
 from collections.abc import Mapping
 from typing import Any, Final, TypeVar
@@ -28,13 +28,15 @@ def own_document(data: Mapping[str, Any], kind: type[_Document], name: str) -> C
 def own_request(data: Mapping[str, Any], name: str) -> bytes:
     """The JSON of `own_document`, remembered, as most programs repeat a few requests."""
     try:
-        # Unlike JSON, it keeps all types apart. It is only a key, and is never loaded.
-        key = name, pickle.dumps(data)
-    except Exception:  # noqa: BLE001 - a mapping of the program's own may raise anything
+        # Unlike JSON, it keeps types apart, and refuses a mapping that could hide its state.
+        key = name, marshal.dumps(data)  # type: ignore[arg-type]
+    except ValueError:
         return own_document(data, Request, name).json
     if (known := _REQUESTS.get(key)) is None:
         known = own_document(data, Request, name).json
-        _REQUESTS.keep(key, known, len(key[1]) + len(known))
+        # Not so for numpy's numbers and texts, which it writes as mere bytes.
+        if marshal.loads(key[1]) == data:
+            _REQUESTS.keep(key, known, len(key[1]) + len(known))
     return known
 
 

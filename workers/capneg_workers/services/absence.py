@@ -162,7 +162,9 @@ class Listener:
             listed = {name: fingerprint(each) for name, each in roster.replicas.items()}
             if (listed, set(roster.silent)) != (seen, was_noted):
                 return roster
-            return with_silent(roster, (n for n, each in known.items() if each.silent_from < now))
+            silent = {name for name, each in known.items() if each.silent_from < now}
+            # As in `Offers.note_heard`, one that returns takes back every note.
+            return with_silent(roster, silent if was_noted <= silent else ())
 
         # One roster that is damaged must not hold up the others.
         with contextlib.suppress(Error):
