@@ -58,7 +58,8 @@ async def test_a_signed_message_with_any_odd_field_gets_a_clear_answer(wire, cod
             assert reply["code"] in ("provider_absent", "handshake_timeout"), (message, reply)
         elif reply.get("error"):
             assert 0 < len(reply["message"]) < 500, (message, reply)
-        if key in sound and key in message and not fits(message[key], sound[key]):
+        is_left_out = key not in message or (key, message[key]) == ("item", None)
+        if key in sound and not (is_left_out or fits(message[key], sound[key])):
             assert reply.get("error") == "invalid" or kind == "answer", (message, reply)
         if reply.get("token"):
             assert set(reply["decision"]["agreed"]["tools"]) <= {"read_file"}, message

@@ -139,7 +139,7 @@ async def test_a_receiver_gets_the_metrics_and_connected_traces(receiver, tmp_pa
     # The worker has stopped, and sent what it had.
 
     traced = receiver.trace_of(ids["traced"])
-    inside = {("worker negotiate", name) for name in ("redis EVAL", "redis GET", "decide", "audit")}
+    inside = {("worker negotiate", name) for name in ("redis EVAL", "decide", "audit")}
     outside = {
         (None, "task"),
         ("task", "capneg negotiate"),

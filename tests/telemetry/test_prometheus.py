@@ -180,13 +180,13 @@ class Traffic:
         await self.advertise()
         with self.stack.redis() as redis:
             await self._slow_grant(redis)
-            redis.execute_command("ACL SETUSER default -hgetall")
+            redis.execute_command("ACL SETUSER default -time")
             message = bot.negotiation(provider, needing(bot))
             after = {"capneg-after": "redis_unavailable"}
             for headers in (None, after, after):
                 reply = await bot.send_frame(bot.frame(bot.again(message)), headers=headers)
                 assert reply["code"] == "redis_unavailable"
-            redis.execute_command("ACL SETUSER default +hgetall")
+            redis.execute_command("ACL SETUSER default +time")
         farewell = bot.frame(bot.message("give_up"))
         await bot.connection.publish(bot.subject("give_up"), farewell, headers=after)
 
@@ -369,6 +369,8 @@ async def traffic(tmp_path):
     policy = {"rules": [{"name": "all", "allow": {"tools": ["*"]}, "deny": {"tools": ["bash"]}}]}
     once = {"per_second": 0.001, "burst": 1}
     policy["rules"].append({"name": "once", "match": {"requester": "coder*"}, "rate_limit": once})
+    # So small a burst is never spent on credit: each negotiation writes to Redis.
+    policy["rules"].append({"name": "exact", "rate_limit": {"per_second": 1000, "burst": 1000}})
     with running_stack(tmp_path, policy, env=bounds) as stack, without_archiver(stack):
         bot, coder = await stack.enrol("bot", "coder")
         (planner,) = await stack.enrol("planner", labels={"type": "assistant"})
