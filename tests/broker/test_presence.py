@@ -295,3 +295,16 @@ async def test_a_return_that_only_the_listener_hears_takes_back_every_note(stack
         await until_noted(stack, name, "narrow", "wide")
         await coder.send(heartbeat(digest="no handler takes this for a sign of life"))
         await until_noted(stack, name)
+
+
+async def test_a_return_by_advertising_to_an_empty_redis_takes_back_every_note(stack, planner):
+    (name,) = await stack.enrol("coder")
+    async with wire_agent(stack.creds(name)) as coder, stack.store() as store:
+        await advertised(coder, "narrow", "a", ttl=3)
+        await advertised(coder, "wide", "a", "b", ttl=3)
+        await until_noted(stack, name, "narrow", "wide")
+        stack.redis().delete(entry(coder))
+        offer = offering(coder, "a", "b", ttl=3)
+        await coder.send(coder.message("advertise", replica="wide", generation=2, descriptor=offer))
+        assert await silent_replicas(store, name) == ()
+        assert await granted(planner, coder) == ("a",)

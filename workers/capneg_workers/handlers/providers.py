@@ -107,8 +107,6 @@ class ProviderHandler:
             if not await self._takes_away(offer, policy):
                 raise
             is_late = True  # A replica that is listed is still replaced.
-        if before:
-            await self.offers.note_heard(message.agent, message.replica, before)
 
         def joined(roster: Roster) -> Replicas:
             replicas, held = roster.replicas, roster.replicas.get(message.replica)

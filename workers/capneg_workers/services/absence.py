@@ -108,10 +108,14 @@ class Listener:
         except UNREADABLE:
             return
         provider, instance = split_address(message.subject.rsplit(".", 2)[1])
-        if replica := self._replicas.get(provider, {}).get(replica_key(name, instance)):
-            replica.heard = time.monotonic()
-            if replica.is_noted:
+        replicas, now = self._replicas.get(provider, {}), time.monotonic()
+        if replica := replicas.get(replica_key(name, instance)):
+            if replica.is_noted or replica.silent_from < now:
+                # The same outage may have hidden its peers, so their silence counts anew.
+                for peer in replicas.values():
+                    peer.heard = now
                 self._due[provider] = 0
+            replica.heard = now
 
     async def _read_changes(self) -> None:
         if self._epoch != self._store.epoch:
@@ -162,9 +166,7 @@ class Listener:
             listed = {name: fingerprint(each) for name, each in roster.replicas.items()}
             if (listed, set(roster.silent)) != (seen, was_noted):
                 return roster
-            silent = {name for name, each in known.items() if each.silent_from < now}
-            # As in `Offers.note_heard`, one that returns takes back every note.
-            return with_silent(roster, silent if was_noted <= silent else ())
+            return with_silent(roster, (n for n, each in known.items() if each.silent_from < now))
 
         # One roster that is damaged must not hold up the others.
         with contextlib.suppress(Error):

@@ -207,9 +207,10 @@ def with_silent(roster: Roster, replicas: Iterable[str]) -> Roster:
 
 
 def _with_replicas(before: Roster, replicas: Replicas, standing: StandingOffer | None) -> Roster:
-    """A replica that has advertised anew is no longer silent."""
-    same = {name for name, held in replicas.items() if before.replicas.get(name) == held}
-    silent = tuple(name for name in before.silent if name in same)
+    """A silent replica that advertises anew takes back every note, as in `Offers.note_heard`."""
+    silent = tuple(name for name in before.silent if name in replicas)
+    if any(replicas[name] != before.replicas.get(name) for name in silent):
+        silent = ()
     return Roster(replicas, _digests(replicas) or before.offered, before.offered, standing, silent)
 
 
