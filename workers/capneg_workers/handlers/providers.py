@@ -163,9 +163,8 @@ class ProviderHandler:
 
     async def _withdraw(self, message: Withdraw) -> Standing:
         listing = await self.offers.listing(message.agent, fresh=True)
-        held = listing.roster.replicas.get(message.replica) if listing else None
-        if held and (held.generation, held.digest) == (message.generation, message.digest):
-            leaving = {message.replica: held}
+        if listing and _lists(listing, message):
+            leaving = {message.replica: listing.roster.replicas[message.replica]}
             listing = await self.offers.edit(
                 message.agent, lambda old: _without(old.replicas, leaving), is_leaving=True
             )
@@ -290,7 +289,7 @@ def _forgotten(replicas: Iterable[str]) -> _Fields:
     return {f"{kind}:{replica}": b"" for replica in replicas for kind in _FIELDS}
 
 
-def _lists(listing: VersionedRoster, message: Heartbeat) -> bool:
+def _lists(listing: VersionedRoster, message: Heartbeat | Withdraw) -> bool:
     held = listing.roster.replicas.get(message.replica)
     return held is not None and (held.generation, held.digest) == (
         message.generation,

@@ -57,7 +57,7 @@ class Reporter:
             asyncio.get_running_loop().call_soon(
                 partial(self.metrics.record_agreement, exchange=exchanging, decision=deciding)
             )
-        self._annotate_span(record)
+        self._annotate_span(record, reason)
         self._count_and_log(
             result,
             id=record.id,
@@ -77,7 +77,7 @@ class Reporter:
         if attempt.after is None:
             # The client does not mark its retries, so this one has not been counted.
             self.metrics.count_retry(None)
-        self._annotate_span(record)
+        self._annotate_span(record, labels.reason_for(record.decision))
 
     def invalid(self, message: Negotiate, attempt: Attempt, error: Error) -> None:
         result = OutcomeLabels("invalid", attempt.peer_type, error.code)
@@ -89,12 +89,12 @@ class Reporter:
         result = OutcomeLabels("unavailable", attempt.peer_type, reason)
         self._count_and_log(result, requester=requester)
 
-    def _annotate_span(self, record: DecisionRecord) -> None:
+    def _annotate_span(self, record: DecisionRecord, reason: str) -> None:
         self.tracing.note(
             {
                 "capneg.negotiation.id": record.id,
                 "capneg.outcome": record.outcome,
-                "capneg.reason": _summary(record.decision)[0],
+                "capneg.reason": reason,
                 "capneg.cached": record.cached,
             }
         )
